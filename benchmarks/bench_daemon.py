@@ -1,0 +1,103 @@
+"""The daemon, in its own process, as the kubelet sees it."""
+
+import time
+from time import perf_counter
+
+import psutil
+import pytest
+
+from fastdp.api import deviceplugin_pb2 as pb
+from fastdp.api import rpc
+
+from harness import I915
+
+GPUS = 8
+
+
+def timed_call(node, method, request):
+    """A function that returns one call's round trip, up to the arrival of the reply's bytes."""
+    (socket,) = node.sockets()
+    service = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
+    call = rpc.method(rpc.connect(socket), service, method, lambda _: perf_counter())
+    encoded = request.SerializeToString()
+
+    def sample():
+        start = perf_counter()
+        return call(encoded) - start
+
+    return sample
+
+
+def empty_rpc(node):
+    return timed_call(node, "GetDevicePluginOptions", pb.Empty())
+
+
+def time_to_list(node, action, resource=I915):
+    start = perf_counter()
+    action()
+    return (
+        node.kubelet.wait_for(resource, lambda devices: devices.received > start).received - start
+    )
+
+
+def serve(node, *flags):
+    gpus = [node.tree.plug(numa_node=index % 2) for index in range(GPUS)]
+    daemon = node.start(*flags)
+    node.kubelet.wait_for(I915)
+    return gpus, daemon
+
+
+@pytest.mark.parametrize("shares", [1, 100])
+def test_node_unlinked(node, bench, shares):
+    gpus, _ = serve(node, "--shared-dev-num", shares)
+    card = gpus[3].nodes[0]
+
+    def lose():
+        latency = time_to_list(node, card.unlink)
+        assert len(node.kubelet.wait_for(I915).healthy) == (GPUS - 1) * shares
+        time_to_list(node, card.touch)
+        return latency
+
+    medians = bench.compare(lose, empty_rpc(node))
+    bench.ratio(f"node unlinked -> list, {GPUS * shares} IDs, / RPC", medians, at_most=1.5)
+
+
+@pytest.mark.parametrize("shares", [1, 100])
+def test_kubelet_restart(node, bench, shares):
+    serve(node, "--shared-dev-num", shares)
+
+    def restart():
+        node.kubelet.stop()
+        time.sleep(0.05)  # a kubelet is away for a while: the daemon is backing off by now
+        return time_to_list(node, node.kubelet.start)
+
+    def rpc_to_new_socket():
+        call = empty_rpc(node)
+        call(), call()  # these connect
+        time.sleep(0.01)
+        return call()
+
+    medians = bench.compare(restart, rpc_to_new_socket, rounds=50)
+    bench.ratio(f"kubelet restart -> list, {GPUS * shares} IDs, / RPC", medians, at_most=30)
+
+
+@pytest.mark.parametrize("shares", [1, 100])
+def test_allocate(node, bench, shares):
+    serve(node, "--shared-dev-num", shares)
+    request = pb.AllocateRequest(containers=[pb.DeviceIds(ids=["card3-0"])])
+    medians = bench.compare(timed_call(node, "Allocate", request), empty_rpc(node))
+    bench.ratio(f"Allocate, {GPUS * shares} IDs, / RPC", medians, at_most=1.25)
+
+
+@pytest.mark.parametrize("shares", [1, 100])
+def test_idle(node, bench, shares):
+    _, daemon = serve(node, "--shared-dev-num", shares)
+    node.kubelet.allocate(I915, ["card0-0"])
+    cpu_clock = ~daemon.pid << 3 | 2  # what clock_getcpuclockid returns; finer than /proc's ticks
+    window = 0.1 if bench.quick else 31  # takes in a safety rescan
+    before = time.clock_gettime(cpu_clock)
+    time.sleep(window)
+    millicores = (time.clock_gettime(cpu_clock) - before) / window * 1000
+    rss = psutil.Process(daemon.pid).memory_info().rss / 2**20
+    bench.judge(f"RSS, {GPUS * shares} IDs", rss, "MiB", at_most=45)
+    bench.judge(f"idle millicores, {GPUS * shares} IDs", millicores, "", at_most=1)

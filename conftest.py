@@ -1,0 +1,38 @@
+"""Fixtures for the tests and the benchmarks."""
+
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children only exec
+
+from fastdp.testing import FakeTree, Kubelet
+
+from harness import Node
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tree():
+    # In memory where that is possible, as a real /dev is.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="tree", dir=memory) as root:
+        yield FakeTree(root)
+
+
+@pytest.fixture
+def kubelet():
+    with Kubelet() as kubelet:
+        yield kubelet
+
+
+@pytest.fixture
+def node(tree, kubelet):
+    node = Node(tree, kubelet)
+    yield node
+    node.close()

@@ -1,0 +1,1 @@
+"""The kubelet's wire formats. `make protos` regenerates the *_pb2 files."""

@@ -1,0 +1,52 @@
+"""Serves and calls a service from its descriptor, so that no stubs need generating."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+
+def target(path: str | os.PathLike[str]) -> str:
+    """gRPC percent-decodes a socket's path."""
+    return "unix:" + quote(os.fsencode(os.path.abspath(path)))
+
+
+def connect(path: str | os.PathLike[str]) -> grpc.Channel:
+    # With the shared pool, a new channel would inherit a failed one's back-off of seconds.
+    return grpc.insecure_channel(target(path), [("grpc.use_local_subchannel_pool", 1)])
+
+
+def handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+    """Routes each call to the method of the same name, which may reply with encoded bytes."""
+    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in service.methods:
+        route = (
+            grpc.unary_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler
+        )
+        decode = GetMessageClass(method.input_type).FromString
+        methods[method.name] = route(getattr(servicer, method.name), decode, _encode)
+    return grpc.method_handlers_generic_handler(service.full_name, methods)
+
+
+def method(
+    channel: grpc.Channel,
+    service: ServiceDescriptor,
+    name: str,
+    decode: Callable[[bytes], object] | None = None,
+) -> Any:
+    """A callable for one of the service's methods."""
+    described = service.methods_by_name[name]
+    call: Any = channel.unary_stream if described.server_streaming else channel.unary_unary
+    decode = decode or GetMessageClass(described.output_type).FromString
+    return call(f"/{service.full_name}/{name}", _encode, decode)
+
+
+def _encode(message: Message | bytes) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()

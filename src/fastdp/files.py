@@ -1,0 +1,28 @@
+"""Reading the files that people write."""
+
+import codecs
+import os
+import stat
+
+from fastdp.model import Error
+
+
+def read_text(path: str, limit: int) -> str:
+    """The text of a file of at most `limit` bytes, however an editor saved it."""
+    try:
+        # Opening a FIFO would otherwise wait for a writer.
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise Error(f"{path}: not a regular file")
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise Error(f"{path}: larger than the limit of {limit // 1024} KiB")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"{path}:{line}: not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

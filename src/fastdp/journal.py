@@ -1,0 +1,49 @@
+"""Logs each change of an inventory, a moment after the kubelet has heard of it."""
+
+import logging
+import queue
+import time
+
+from fastdp.inventory import EMPTY, Inventory, Snapshot
+from fastdp.model import explain
+
+log = logging.getLogger(__name__)
+
+_HEAD_START = 0.005  # logging holds the GIL, which the stream's thread needs first
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._changes: queue.SimpleQueue[tuple[str, Snapshot] | None] = queue.SimpleQueue()
+
+    def follow(self, resource: str, inventory: Inventory) -> None:
+        inventory.subscribe(lambda snapshot: self._changes.put((resource, snapshot)))
+
+    def run(self) -> None:
+        logged: dict[str, Snapshot] = {}
+        rested = False
+        while change := self._changes.get():
+            if not rested:
+                time.sleep(_HEAD_START)
+            resource, snapshot = change
+            _log_change(resource, logged.get(resource, EMPTY), snapshot)
+            logged[resource] = snapshot
+            rested = not self._changes.empty()
+
+    def stop(self) -> None:
+        self._changes.put(None)
+
+
+def _log_change(resource: str, old: Snapshot, new: Snapshot) -> None:
+    before = {device.name: device for device in old.devices}
+    for device in new.devices:
+        was = before.pop(device.name, None)
+        if not was:
+            log.info("%s: offering %s", resource, device)
+        faults, old_faults = new.faults.get(device.name), old.faults.get(device.name)
+        if faults and faults != old_faults:
+            log.warning("%s: %s is unhealthy: %s", resource, device, explain(faults))
+        elif old_faults and not faults:
+            log.info("%s: %s is healthy again", resource, device)
+    for device in before.values():
+        log.info("%s: no longer offering %s", resource, device)

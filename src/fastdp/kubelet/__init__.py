@@ -1,0 +1,1 @@
+"""Staying registered with the kubelet. Knows nothing of devices."""

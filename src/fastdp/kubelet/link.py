@@ -1,0 +1,95 @@
+"""The streams open on an endpoint, and whether the kubelet's is among them."""
+
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+import grpc
+
+PATIENCE = 10.0  # from a registration to the kubelet's stream
+MAX_STREAMS = 6  # each holds a worker, and the other calls need some
+
+
+class Stream:
+    """What one streaming call waits on. Rings that come while it is busy count as one."""
+
+    def __init__(self, context: grpc.ServicerContext) -> None:
+        self.cancel = context.cancel
+        self.open = True
+        self._silence = threading.Lock()  # the cheapest way to wake a thread
+
+    def ring(self, _: object = None) -> None:
+        try:  # noqa: SIM105 (suppress would add to every device's latency)
+            self._silence.release()
+        except RuntimeError:
+            pass
+
+    def wait(self) -> bool:
+        """Returns at once the first time, then after each ring. False once the call has ended."""
+        self._silence.acquire()
+        return self.open
+
+
+class Link:
+    """Takes the first stream after a registration for the kubelet's.
+
+    Others come from people with a debugging client: their end means nothing, and the oldest is
+    cancelled when there are too many.
+    """
+
+    STARTING = "starting"
+
+    def __init__(self) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
+        self._streams: list[Stream] = []
+        self._kubelet: Stream | None = None
+        self._failure: str | None = self.STARTING
+        self._expected = False
+        self.deadline = math.inf
+
+    @property
+    def listening(self) -> bool:
+        return self._kubelet is not None
+
+    def trouble(self) -> str | None:
+        """Why to register again, if there is a reason."""
+        return "the kubelet opened no stream" if monotonic() >= self.deadline else self._failure
+
+    def expect(self) -> None:
+        """The kubelet is being told of us."""
+        with self._lock:
+            self._kubelet, self._failure, self._expected = None, None, True
+            self.deadline = monotonic() + PATIENCE
+
+    def fail(self, reason: str) -> None:
+        with self._lock:
+            self._kubelet, self._failure, self._expected = None, reason, False
+            self.deadline = math.inf
+        self.on_change()
+
+    def open(self, context: grpc.ServicerContext) -> Stream:
+        stream = Stream(context)
+        with self._lock:
+            if self._expected:
+                self._kubelet, self._expected, self.deadline = stream, False, math.inf
+                self.on_change()
+            self._streams.append(stream)
+            if len(self._streams) > MAX_STREAMS:
+                oldest = next(each for each in self._streams if each is not self._kubelet)
+                self._streams.remove(oldest)
+                oldest.cancel()
+        if not context.add_callback(lambda: self._close(stream)):
+            self._close(stream)
+        return stream
+
+    def _close(self, stream: Stream) -> None:
+        with self._lock:
+            if stream in self._streams:
+                self._streams.remove(stream)
+            if stream is self._kubelet:
+                self._kubelet, self._failure = None, "the kubelet's stream ended"
+                self.on_change()
+        stream.open = False
+        stream.ring()

@@ -1,0 +1,116 @@
+"""The frozen records that every layer shares."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from os import PathLike, fspath
+from typing import NamedTuple
+
+StrPath = str | PathLike[str]
+
+
+class Error(Exception):
+    """Bad input or a refusal. Its message is one line, meant for the operator."""
+
+
+@dataclass(frozen=True, init=False)
+class Node:
+    """A device node for the container, at the host's path unless `container_path` is given."""
+
+    host_path: str
+    container_path: str
+    permissions: str
+
+    def __init__(
+        self, host_path: StrPath, container_path: StrPath = "", *, permissions: str = "rw"
+    ) -> None:
+        vars(self).update(_paths(host_path, container_path), permissions=permissions)
+
+
+@dataclass(frozen=True, init=False)
+class Mount:
+    """A bind mount for the container, at the host's path unless `container_path` is given."""
+
+    host_path: str
+    container_path: str
+    read_only: bool
+
+    def __init__(
+        self, host_path: StrPath, container_path: StrPath = "", *, read_only: bool = True
+    ) -> None:
+        vars(self).update(_paths(host_path, container_path), read_only=read_only)
+
+
+def _paths(host: StrPath, container: StrPath) -> dict[str, str]:
+    return {"host_path": fspath(host), "container_path": fspath(container or host)}
+
+
+@dataclass(frozen=True)
+class Device:
+    """One piece of hardware, and what a container that is given it receives."""
+
+    name: str
+    _: KW_ONLY
+    ids: Sequence[str] = ()
+    """What the kubelet hands out; several share the device. By default, just the name."""
+    nodes: Sequence[Node] = ()
+    mounts: Sequence[Mount] = ()
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """When a container gets several devices, their values are joined with commas."""
+    numa_node: int | None = None
+    fault: str | None = None
+    """Why the device is unhealthy, if it is."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ids, str):
+            raise TypeError(f"ids must be a list of strings, not {self.ids!r}")
+        vars(self).update(
+            ids=tuple(self.ids) or (self.name,),
+            nodes=tuple(self.nodes),
+            mounts=tuple(self.mounts),
+            env=dict(self.env),
+        )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def share_ids(name: str, shares: int) -> tuple[str, ...]:
+    return tuple(f"{name}-{index}" for index in range(shares))
+
+
+class Fault(NamedTuple):
+    """One reason for a device to be unhealthy."""
+
+    check: str
+    reason: str
+    since: float  # Unix time
+
+
+Faults = Mapping[str, tuple[Fault, ...]]
+"""Holds unhealthy devices only."""
+
+
+def explain(faults: Iterable[Fault]) -> str:
+    return "; ".join(fault.reason for fault in faults)
+
+
+class Grant(NamedTuple):
+    """What one container receives."""
+
+    nodes: tuple[Node, ...]
+    mounts: tuple[Mount, ...]
+    env: Mapping[str, str]
+    cdi_devices: tuple[str, ...] = ()
+
+
+def grant(devices: Sequence[Device]) -> Grant:
+    """Everything that the devices bring, each thing once."""
+    values: dict[str, dict[str, None]] = {}
+    for device in devices:
+        for key, value in device.env.items():
+            values.setdefault(key, {})[value] = None
+    return Grant(
+        tuple({node.container_path: node for each in devices for node in each.nodes}.values()),
+        tuple({mount.container_path: mount for each in devices for mount in each.mounts}.values()),
+        {key: ",".join(parts) for key, parts in values.items()},
+    )

@@ -1,0 +1,108 @@
+"""Deals the node's cards out to the resources that select them."""
+
+import logging
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fastdp.config import Host, Resource
+from fastdp.devscan import Card
+from fastdp.inventory import Inventory, Snapshot
+from fastdp.model import Device, Faults, Mount, Node, share_ids
+from fastdp.sources.selection import place
+
+log = logging.getLogger(__name__)
+
+RENDER_NODES = "FASTDP_RENDER_NODES"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Device):
+    card: Card
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.card.address})"
+
+
+def to_gpu(card: Card, resource: Resource, host: Host) -> Gpu:
+    folder = f"{host.host_dev}/{card.folder}"
+    paths = [f"{folder}/{node.name}" for node in card.nodes]
+    bus = "platform" if card.vendor is None else "pci"
+    links = [
+        f"{folder}/by-path/{bus}-{card.address}-{role}"
+        for node, role in zip(card.nodes, ("card", "render"), strict=False)
+        if node.linked and not card.is_npu
+    ]
+    # When two resources set one variable the kubelet keeps either, so each also has its own.
+    own = f"{RENDER_NODES}_{re.sub(r'[^A-Z0-9]', '_', resource.name.upper())}"
+    return Gpu(
+        card.name,
+        ids=share_ids(card.name, resource.shares),
+        nodes=[Node(path) for path in paths],
+        mounts=[Mount(link) for link in links],
+        env={RENDER_NODES: paths[1], own: paths[1]} if paths[1:] else {},
+        numa_node=card.numa_node,
+        card=card,
+    )
+
+
+class Gpus:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lock = threading.Lock()
+        self._inventories: Mapping[Resource, Inventory] = {}
+        self._cards: tuple[Card, ...] = ()
+        self._faults: Faults = {}
+        self._placed: dict[Card, tuple[Inventory, Gpu] | str] = {}
+        # For each inventory: its devices, and their names by address.
+        self._dealt: list[tuple[Inventory, tuple[Gpu, ...], dict[str, str]]] = []
+        self._skipped: dict[str, str] = {}
+
+    def offer(self, inventories: Mapping[Resource, Inventory]) -> None:
+        """Sets the resources, in the order in which they get to pick."""
+        with self._lock:
+            self._inventories, self._placed = inventories, {}
+            self._deal()
+            self._publish()
+        self._log_skipped()
+
+    def update(self, cards: tuple[Card, ...], faults: Faults) -> None:
+        with self._lock:
+            changed = cards is not self._cards
+            self._cards, self._faults = cards, faults
+            if changed:
+                self._deal()
+            self._publish()
+        if changed:
+            self._log_skipped()
+
+    def _deal(self) -> None:
+        self._placed = {card: self._placed.get(card) or self._place(card) for card in self._cards}
+        offered = [each for each in self._placed.values() if not isinstance(each, str)]
+        self._dealt = []
+        for inventory in self._inventories.values():
+            gpus = tuple(gpu for owner, gpu in offered if owner is inventory)
+            self._dealt.append((inventory, gpus, {gpu.card.address: gpu.name for gpu in gpus}))
+
+    def _place(self, card: Card) -> tuple[Inventory, Gpu] | str:
+        resource = place(card, self._inventories)
+        if isinstance(resource, str):
+            return resource
+        return self._inventories[resource], to_gpu(card, resource, self._host)
+
+    def _publish(self) -> None:
+        for inventory, gpus, names in self._dealt:
+            faults = {names[key]: value for key, value in self._faults.items() if key in names}
+            inventory.publish(Snapshot(gpus, faults))
+
+    def _log_skipped(self) -> None:
+        logged = self._skipped
+        self._skipped = {
+            f"{card.name} ({card.address})": why
+            for card, why in self._placed.items()
+            if isinstance(why, str)
+        }
+        for card, why in self._skipped.items():
+            if logged.get(card) != why:
+                log.info("skipping %s: %s", card, why)

@@ -1,0 +1,191 @@
+"""A stand-in for the kubelet's device manager, with the habits of Kubernetes 1.34."""
+
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from fastdp.api import deviceplugin_pb2 as pb
+from fastdp.api import registration_pb2, rpc
+from fastdp.model import StrPath
+from fastdp.testing.client import Allocation, Client, DeviceList, Refused
+from fastdp.testing.pluginwatcher import PluginWatcher
+
+
+class Kubelet:
+    """Accepts plugins in both ways, over real sockets. As a context manager it starts and stops.
+
+    Like the real one, it deletes the sockets in `device_plugin_path` when it starts, keeps the
+    last client registered for a resource, and drops that client when any stream for it ends.
+    """
+
+    def __init__(self, root: StrPath | None = None) -> None:
+        """With no `root`, it makes a directory short enough for socket paths."""
+        self._temporary = root is None
+        self.root = Path(root or tempfile.mkdtemp(prefix="kubelet")).absolute()
+        self.device_plugin_path = self.root / "device-plugins"
+        self._changed = threading.Condition()
+        self._running: tuple[grpc.Server, PluginWatcher] | None = None
+        self._connected: set[Client] = set()
+        self._clients: dict[str, Client] = {}
+        self._lists: dict[str, list[DeviceList]] = {}
+        self._current: dict[str, DeviceList] = {}
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self._temporary:
+            shutil.rmtree(self.root, ignore_errors=True)
+
+    def start(self) -> None:
+        if self._running:
+            return
+        registry = self.root / "plugins_registry"
+        for directory in (self.device_plugin_path, registry):
+            directory.mkdir(parents=True, exist_ok=True)
+        for path in list(self.device_plugin_path.iterdir()):
+            if path.is_socket():
+                path.unlink(missing_ok=True)
+        service = pb.DESCRIPTOR.services_by_name["Registration"]
+        server = grpc.server(ThreadPoolExecutor(4), [rpc.handler(service, _Registrar(self))])
+        watcher = PluginWatcher(registry, self._admit, self._drop)
+        self._running = server, watcher
+        server.add_insecure_port(rpc.target(self.device_plugin_path / "kubelet.sock"))
+        server.start()
+        watcher.start()
+
+    def stop(self) -> None:
+        """Closes every stream, and leaves a dead kubelet.sock behind."""
+        with self._changed:
+            running, self._running = self._running, None
+            connected, self._connected = self._connected, set()
+            self._clients.clear()
+            self._current.clear()
+        for client in connected:
+            client.close()
+        if running:
+            server, watcher = running
+            watcher.stop()
+            server.stop(None).wait()
+            path = self.device_plugin_path / "kubelet.sock"
+            if path.parent.is_dir() and not path.exists():
+                with socket.socket(socket.AF_UNIX) as dead:
+                    dead.bind(str(path))
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def lists(self, resource: str) -> list[DeviceList]:
+        """Every list received for the resource, oldest first."""
+        with self._changed:
+            return list(self._lists.get(resource, ()))
+
+    def wait_for(
+        self,
+        resource: str,
+        condition: Callable[[DeviceList], object] = lambda _: True,
+        *,
+        timeout: float = 20.0,
+    ) -> DeviceList:
+        """Waits until the resource is connected and its latest list meets the condition."""
+
+        def met() -> DeviceList | None:
+            current = self._current.get(resource)
+            return current if current and condition(current) else None
+
+        with self._changed:
+            if found := self._changed.wait_for(met, timeout):
+                return found
+            current = self._current.get(resource)
+        state = f"its list is {dict(current.health)}" if current else "it is not connected"
+        raise TimeoutError(f"gave up on {resource} after {timeout} s: {state}"[:2000])
+
+    def prefer(
+        self,
+        resource: str,
+        size: int,
+        *,
+        available: Iterable[str] | None = None,
+        must_include: Iterable[str] = (),
+    ) -> list[str]:
+        """Calls GetPreferredAllocation, by default with every healthy ID available."""
+        available = self.wait_for(resource).healthy if available is None else available
+        return self._client(resource).prefer(size, available, must_include)
+
+    def allocate(self, resource: str, ids: Iterable[str]) -> Allocation:
+        """Calls Allocate for one container, then PreStartContainer if the plugin asks for it."""
+        client, ids = self._client(resource), list(ids)
+        allocation = client.allocate(ids)
+        if client.options().pre_start_required:
+            client.pre_start(ids)
+        return allocation
+
+    def _client(self, resource: str) -> Client:
+        if client := self._clients.get(resource):
+            return client
+        raise Refused(f"{resource} is not connected")
+
+    def _admit(self, info: registration_pb2.PluginInfo, endpoint: Path) -> None:
+        if info.type != "DevicePlugin":
+            raise ValueError(f"no handler for the plugin type {info.type!r}")
+        self._connect(info.name, info.supported_versions, endpoint)
+
+    def _connect(self, resource: str, versions: Iterable[str], endpoint: Path) -> None:
+        if "v1beta1" not in versions:
+            raise ValueError(f"none of the versions {list(versions)} is supported")
+        run, client = self._running, Client(endpoint)
+        try:
+            client.options()
+        except Refused as error:
+            client.close()
+            raise ValueError(f"cannot reach {endpoint}: {error}") from None
+        with self._changed:
+            if not run or run is not self._running:
+                client.close()
+                raise ValueError("the kubelet is stopping")
+            self._connected.add(client)
+            self._clients[resource] = client
+        threading.Thread(target=self._listen, args=[resource, client, run], daemon=True).start()
+
+    def _listen(self, resource: str, client: Client, run: object) -> None:
+        for received in client.lists():
+            with self._changed:
+                self._lists.setdefault(resource, []).append(received)
+                if resource in self._clients and client in self._connected:
+                    self._current[resource] = received
+                    self._changed.notify_all()
+        with self._changed:
+            self._connected.discard(client)
+            if run is self._running:
+                self._drop(resource)
+        client.close()
+
+    def _drop(self, resource: str) -> None:
+        with self._changed:
+            self._current.pop(resource, None)
+            if client := self._clients.pop(resource, None):
+                self._connected.discard(client)
+                client.close()
+
+
+class _Registrar:
+    def __init__(self, kubelet: Kubelet) -> None:
+        self._kubelet = kubelet
+
+    def Register(self, request: pb.RegisterRequest, context: grpc.ServicerContext) -> pb.Empty:
+        endpoint = self._kubelet.device_plugin_path / request.endpoint
+        try:
+            self._kubelet._connect(request.resource_name, [request.version], endpoint)
+        except ValueError as error:
+            context.abort(grpc.StatusCode.UNKNOWN, str(error))
+        return pb.Empty()

@@ -1,0 +1,113 @@
+"""Runs the real daemon in a process of its own. Shared by the tests and the benchmarks."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+I915 = "gpu.intel.com/i915"
+REPO = Path(__file__).parent.parent
+FASTDP = [sys.executable, "-m", "fastdp"]
+
+
+def until(condition, timeout=20, period=0.005):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up after {timeout} s"
+        time.sleep(period)
+    return result
+
+
+def healthy(*ids):
+    return lambda devices: sorted(devices.healthy) == sorted(ids)
+
+
+def listed(health):
+    return lambda devices: devices.health == health
+
+
+def run(*arguments, **options):
+    command = [*FASTDP, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+
+def refusal(*arguments):
+    """The one line with which fastdp refuses to start."""
+    result = run(*arguments)
+    assert result.returncode == 1, result.stderr
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+class Process:
+    """A child whose log can be waited on."""
+
+    def __init__(self, command, **options):
+        self.popen = subprocess.Popen(
+            [str(word) for word in command], stderr=subprocess.PIPE, text=True, **options
+        )
+        self.pid = self.popen.pid
+        self.log = ""
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with self.popen.stderr as lines:
+            for line in lines:
+                self.log += line
+
+    def wait_for_log(self, text, count=1):
+        until(lambda: self.log.count(text) >= count)
+
+    def wait(self):
+        status = self.popen.wait(20)
+        self._reader.join(20)
+        return status
+
+    def stop(self, number=signal.SIGTERM):
+        self.popen.send_signal(number)
+        return self.wait()
+
+    def freeze(self):
+        """Stops it, so that events pile up until `thaw`."""
+        self.popen.send_signal(signal.SIGSTOP)
+        tasks = Path(f"/proc/{self.pid}/task")
+        until(lambda: all("(stopped)" in (task / "status").read_text() for task in tasks.iterdir()))
+
+    def thaw(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+
+class Node:
+    """A fake tree, a kubelet stand-in, and the daemons started against them."""
+
+    def __init__(self, tree, kubelet):
+        self.tree, self.kubelet = tree, kubelet
+        self.processes = []
+
+    def flags(self):
+        return [
+            *("--prefix", self.tree.root),
+            *("--device-plugin-path", self.kubelet.device_plugin_path),
+            *("--kubelet-dir", self.kubelet.root),
+        ]
+
+    def spawn(self, command, **options):
+        self.processes.append(Process(command, **options))
+        return self.processes[-1]
+
+    def start(self, *arguments, under=(), **options):
+        return self.spawn([*under, *FASTDP, *self.flags(), *arguments], **options)
+
+    def sockets(self):
+        found = self.kubelet.root.rglob("*fastdp-*")
+        return sorted(path for path in found if path.is_socket())
+
+    def close(self):
+        for process in self.processes:
+            process.stop(signal.SIGKILL)
+            print(process.log)
+        assert not any("Traceback" in process.log for process in self.processes)
