@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CSRC := $(wildcard csrc/*.c csrc/*.h)
+C_TESTS := $(addprefix tests/test_,devscan.py watch.py hotplug.py)
+SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 
-.PHONY: demo test lint bench e2e protos clean
+.PHONY: demo test lint sanitize packaging bench e2e protos clean
 
 demo: .venv/installed
 	@$(BIN)/fastdp demo
@@ -21,6 +23,17 @@ lint: .venv/lint
 	rm -rf build/protos && mkdir -p build/protos
 	$(PROTOC) --python_out=build/protos --pyi_out=build/protos
 	for made in build/protos/fastdp/api/*; do cmp $$made src/fastdp/api/$${made##*/} || exit; done
+
+# The C code with warnings as errors, and the tests that reach it, under ASan and UBSan.
+sanitize: .venv/installed
+	rm -rf build/sanitize
+	CFLAGS="$(SANITIZE) -Werror" LDFLAGS="$(SANITIZE)" \
+	  $(BIN)/pip install --quiet --no-deps --target build/sanitize .
+	PYTHONPATH=$(CURDIR)/build/sanitize LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q $(C_TESTS)
+
+packaging: .venv/installed
+	tests/packaging.sh
 
 e2e: .venv/installed
 	tests/e2e/run $(ARGS)

@@ -11,7 +11,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children only exec
 
 from fastdp.testing import FakeTree, Kubelet
 
-from harness import Node
+from harness import Node, Uevents
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,3 +36,12 @@ def node(tree, kubelet):
     node = Node(tree, kubelet)
     yield node
     node.close()
+
+
+@pytest.fixture
+def uevents(node):
+    uevents = Uevents(node)
+    if not uevents.available:
+        assert not os.environ.get("CI"), "CI must be able to make user namespaces"
+        pytest.skip("this user may not make user namespaces")
+    return uevents

@@ -95,6 +95,7 @@ def test_idle(node, bench, shares):
     node.kubelet.allocate(I915, ["card0-0"])
     cpu_clock = ~daemon.pid << 3 | 2  # what clock_getcpuclockid returns; finer than /proc's ticks
     window = 0.1 if bench.quick else 31  # takes in a safety rescan
+    time.sleep(window / 3)  # gRPC's own threads take a few seconds to calm down
     before = time.clock_gettime(cpu_clock)
     time.sleep(window)
     millicores = (time.clock_gettime(cpu_clock) - before) / window * 1000

@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -117,20 +118,34 @@ static void read_node(int folder, const struct devscan_card *card, const char *r
 		       strcmp(target, node->name) == 0;
 }
 
+/* `link` is /sys/class/CLASS/NAME. */
+static bool find_devpath(const char *sys, const char *link, struct devscan_card *card)
+{
+	char path[PATH_MAX], device[PATH_MAX];
+	/* The kernel's link, ../../DEVPATH/CLASS/NAME, gives it in one call; realpath takes twenty. */
+	ssize_t length = readlink(link, path, sizeof path - 1);
+	path[length < 0 ? 0 : length] = '\0';
+	const char *tail = link + strlen(sys) + strlen("/class");
+	int kept = (int)length - (int)strlen(tail) - (int)strlen("../..");
+	if (kept > 0 && strncmp(path, "../../devices/", 14) == 0 && strcmp(path + 5 + kept, tail) == 0)
+		return put(card->devpath, sizeof card->devpath, "%.*s", kept, path + 5);
+
+	if (!put(device, sizeof device, "%s/device", link) || !realpath(device, path))
+		return false;
+	size_t skip = strncmp(path, sys, strlen(sys)) == 0 ? strlen(sys) : 0;
+	return put(card->devpath, sizeof card->devpath, "%s", path + skip);
+}
+
 /* `folder` is the open /dev/dri, or negative while there is none. */
 static int read_card(const char *sys, int folder, const struct family *family, const char *name,
 		     struct devscan_card *card)
 {
 	char link[PATH_MAX], path[PATH_MAX];
 	memset(card, 0, sizeof *card);
-	if (!put(link, sizeof link, "%s/class/%s/%s/device", sys, family->class, name))
-		return -ENAMETOOLONG;
-	if (!realpath(link, path))
-		return failure();
-	size_t skip = strncmp(path, sys, strlen(sys)) == 0 ? strlen(sys) : 0;
-	if (!put(card->devpath, sizeof card->devpath, "%s", path + skip))
-		return -ENAMETOOLONG;
 	strcpy(card->primary.name, name);
+	if (!put(link, sizeof link, "%s/class/%s/%s", sys, family->class, name) ||
+	    !put(path, sizeof path, "%s/device", link) || !find_devpath(sys, link, card))
+		return -ENODEV;
 
 	int device = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 	if (device < 0)
@@ -199,7 +214,7 @@ static int scan_family(const char *sys, const char *dev, const struct family *fa
 		int result = count < room ? read_card(sys, folder, family, entry->d_name, &cards[count]) : 0;
 		if (result == 0)
 			count++;
-		else if (result != -ENODEV && result != -ENAMETOOLONG)
+		else if (result != -ENODEV)
 			count = result;
 	}
 	if (folder >= 0)
@@ -362,4 +377,9 @@ int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_e
 void devscan_wake(struct devscan_waiter *waiter)
 {
 	eventfd_write(waiter->fds[WAKE].fd, 1);
+}
+
+void devscan_set_timer_slack(unsigned long nanoseconds)
+{
+	prctl(PR_SET_TIMERSLACK, nanoseconds, 0L, 0L, 0L);
 }

@@ -109,5 +109,26 @@ class Node:
     def close(self):
         for process in self.processes:
             process.stop(signal.SIGKILL)
-            print(process.log)
+            print(process.log[-4000:])
         assert not any("Traceback" in process.log for process in self.processes)
+
+
+class Uevents:
+    """A private network namespace, which real uevents don't enter and ours don't leave."""
+
+    def __init__(self, node):
+        self._tree = node.tree
+        command = ["unshare", "-Urn", sys.executable, REPO / "tests/relay.py"]
+        self._relay = node.spawn(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE).popen
+        self.available = self._relay.stdout.readline() == "ready\n"
+        self.inside = ["nsenter", "--preserve-credentials", "-U", "-n", "-t", self._relay.pid]
+
+    def send(self, action, sysfs, subsystem, *fields, sender="kernel"):
+        """Returns `time.perf_counter()` as of just before the send."""
+        devpath = f"/{sysfs.relative_to(self._tree.root / 'sys')}"
+        strings = f"{action}@{devpath}", f"DEVPATH={devpath}", f"SUBSYSTEM={subsystem}", *fields
+        print(sender, *strings, file=self._relay.stdin, flush=True)
+        return float(self._relay.stdout.readline())
+
+    def about_card(self, action, gpu, *fields, **options):
+        return self.send(action, gpu.sysfs / "drm" / gpu.name, "drm", *fields, **options)

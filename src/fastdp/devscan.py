@@ -148,6 +148,11 @@ class Waiter:
         lib.devscan_wake(self._waiter)
 
 
+def set_timer_slack(seconds: float = 50e-6) -> None:
+    """How late this thread's timed waits may end, and those of the threads that it starts."""
+    lib.devscan_set_timer_slack(round(seconds * 1e9))
+
+
 def _text(chars: Any) -> str:
     return str(ffi.string(chars), "utf-8", "surrogateescape")
 

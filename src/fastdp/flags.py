@@ -56,7 +56,7 @@ class Flags:
     """Parsed flags, by name. Each accessor's error names the flag and the value."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        self._values = values = flags.FlagValues()
+        self._values = values = flags.FlagValues()  # type: ignore[no-untyped-call]
         for name, argument, default, text in (flag for each in _FLAGS.values() for flag in each):
             if isinstance(default, list):
                 flags.DEFINE_multi_string(name, default, text, flag_values=values)
@@ -145,7 +145,7 @@ def _resources(given: Flags) -> tuple[Resource, ...]:
             if not value or values.count(value) > 1:
                 raise Error(f"--{flag} {value!r}: {'given twice' if value else 'empty'}")
 
-    sources: Sequence[Selector | DummyFile]
+    sources: list[Selector | DummyFile]
     on_demand = not names
     if dummy:
         if len(names) != 1 or drivers:

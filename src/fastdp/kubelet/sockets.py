@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from fastdp.api import rpc
+from fastdp.devscan import set_timer_slack
 from fastdp.model import Error
 
 MAX_PATH_BYTES = 107
@@ -34,6 +35,17 @@ def knock(path: str) -> int:
         return probe.connect_ex(path)
 
 
+class _Doze(grpc.GenericRpcHandler):
+    """Handles nothing: it is here because gRPC calls it in the server's polling thread.
+
+    That thread wakes five times a second to look for signals, which it never gets, and this is most
+    of what an idle daemon costs. Timer slack puts off its timeouts, but not its events.
+    """
+
+    def service(self, _details: object) -> None:
+        set_timer_slack(1.0)
+
+
 class Socket:
     """A socket whose name is this instance's alone, so no two instances fight over a path."""
 
@@ -45,7 +57,8 @@ class Socket:
         self.path = os.path.join(directory, self.name)
         if (size := len(os.fsencode(self.path))) > MAX_PATH_BYTES:
             raise Error(f"a socket path in it takes {size} bytes; the limit is {MAX_PATH_BYTES}")
-        self._pool = ThreadPoolExecutor(WORKERS, "grpc")
+        # Workers would otherwise inherit the polling thread's slack.
+        self._pool = ThreadPoolExecutor(WORKERS, "grpc", initializer=set_timer_slack)
         self._lock = threading.Lock()  # keeps `close` from racing with `bind`
         self._server: grpc.Server | None = None
         self._identity: tuple[int, int] | None = None
@@ -67,7 +80,7 @@ class Socket:
             # gRPC says only "failed to bind", and says it on stderr each time.
             with socket.socket(socket.AF_UNIX) as trial:
                 trial.bind(passing)
-            server = grpc.server(self._pool, handlers)
+            server = grpc.server(self._pool, [_Doze(), *handlers])
             try:
                 server.add_insecure_port(rpc.target(passing))
             except RuntimeError:

@@ -27,6 +27,7 @@ class Scanner:
         self._report = report
         self._tree = Tree(host.sys, host.dev)
         self._roster = Roster()
+        self._scan_at = 0.0
         self._stopped = False
         self._complaint = Complaint(log)
         self._watcher = Watcher(uevents=True, attributes=True)

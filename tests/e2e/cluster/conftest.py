@@ -1,0 +1,94 @@
+"""These tests run inside lab/cluster.sh, whose /dev and /var/lib/kubelet are private."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fastdp.testing import FakeTree
+
+from harness import FASTDP, I915, Process, until
+
+
+class Cluster:
+    def __init__(self, tree):
+        self.tree = tree
+        self.processes = []
+
+    def start(self, *arguments):
+        """Runs fastdp on the node, outside any pod, until the kubelet listens to it."""
+        daemon = Process([*FASTDP, "--prefix", self.tree.root, *arguments])
+        self.processes.append(daemon)
+        daemon.wait_for_log("the kubelet is listening")
+        return daemon
+
+    def kubectl(self, *arguments, manifest=None):
+        done = subprocess.run(
+            ["kubectl", *map(str, arguments)],
+            input=manifest and json.dumps(manifest),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "-o", "json"))
+
+    def until(self, condition, timeout=90):
+        return until(condition, timeout, period=0.2)
+
+    def wait_for(self, allocatable, capacity=None, resource=I915):
+        def reached():
+            status = self.get("node", os.environ["NODE_NAME"])["status"]
+            return status["allocatable"].get(resource) == str(allocatable) and (
+                capacity is None or status["capacity"].get(resource) == str(capacity)
+            )
+
+        self.until(reached)
+
+    def run_pod(self, name, limits=None, **security):
+        container = {
+            "name": "main",
+            "image": "localhost/busybox:lab",
+            "resources": {"limits": limits or {I915: 1}},
+            "securityContext": security,
+        }
+        spec = {"containers": [container], "terminationGracePeriodSeconds": 1}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+        self.kubectl("create", "-f-", manifest=pod)
+        self.until(lambda: self.pod(name)["phase"] != "Pending")
+        assert self.pod(name)["phase"] == "Running", self.pod(name)
+
+    def pod(self, name):
+        return self.get("pod", name)["status"]
+
+    def undisturbed(self, name):
+        (container,) = self.pod(name)["containerStatuses"]
+        return container["ready"] and container["restartCount"] == 0
+
+    def sh(self, pod, script):
+        return self.kubectl("exec", pod, "--", "sh", "-c", f"({script}) 2>&1; true").strip()
+
+    def close(self):
+        self.kubectl("delete", "pods", "--all")
+        for process in self.processes:
+            process.stop(signal.SIGTERM)
+            print(process.log)
+
+
+@pytest.fixture
+def cluster():
+    assert "LAB_NODE_IP" in os.environ, "run this through `make e2e`"
+    root = Path("/run/tree")
+    root.mkdir()
+    (root / "dev").symlink_to("/dev")
+    cluster = Cluster(FakeTree(root, mknod=True))
+    yield cluster
+    cluster.close()
+    shutil.rmtree(root)
+    shutil.rmtree("/dev/dri", ignore_errors=True)

@@ -1,0 +1,73 @@
+import re
+
+import pytest
+
+import fastdp
+
+from harness import I915, REPO, healthy, refusal, run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("--resource i915", "--resource 'i915'"),
+        ("--resource Example.com/gpu --driver x", "--resource 'Example.com/gpu'"),
+        ("--resource example.com/gpu- --driver x", "--resource 'example.com/gpu-'"),
+        ("--resource kubernetes.io/gpu --driver x", "--resource 'kubernetes.io/gpu'"),
+        ("--resource example.com/gpu", "--resource 'example.com/gpu'"),
+        (f"--resource {I915} --resource {I915}", "given twice"),
+        ("--resource a.b/c --resource a.b/d --driver x", "--driver 'x'"),
+        ("--driver x", "--driver 'x'"),
+        ("--shared-dev-num 0", "--shared-dev-num '0'"),
+        ("--shared-dev-num=many", "--shared-dev-num 'many'"),
+        ("--shared-dev-num 99999999999999999999999", "largest count that fits"),
+        ("--shared-dev-num", "--shared-dev-num"),
+        ("--allocation-policy best", "--allocation-policy 'best'"),
+        ("--registration both", "--registration 'both'"),
+        ("--prefix /no/such", "--prefix /no/such"),
+        ("--dev-root /no/such", "--dev-root /no/such"),
+        (f"--device-plugin-path /{'x' * 80}", "--device-plugin-path /xxx"),
+        (f"--registration watcher --kubelet-dir /{'x' * 80}", "--kubelet-dir /xxx"),
+        ("--dummy-devices /no/such", "--resource"),
+        ("--resource a.b/c --dummy-devices /no/such", "/no/such: No such file"),
+        ("--resource a.b/c --dummy-devices /dev/zero", "/dev/zero: not a regular file"),
+        ("--resorce x", "did you mean --resource?"),
+        ("dmeo", "'dmeo'"),
+    ],
+)
+def test_bad_flags_get_one_line(node, arguments, named):
+    assert named in refusal(*node.flags(), *arguments.split())
+    assert node.sockets() == []
+
+
+def test_go_style_flags_and_glog_lines(node):
+    node.tree.plug()
+    daemon = node.start("-shared-dev-num=2", "-allocation-policy", "Packed", "-v=2")
+    node.kubelet.wait_for(I915, healthy("card0-0", "card0-1"))
+    node.kubelet.allocate(I915, ["card0-1"])
+    daemon.wait_for_log("allocated ['card0-1']")
+    for line in daemon.log.splitlines():
+        assert re.match(r"[IWE]\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.py:\d+\] ", line)
+
+
+def test_version():
+    assert run("--version").stdout == f"fastdp {fastdp.__version__}\n"
+
+
+def test_help_is_short_and_every_flag_is_documented():
+    text = run("-h").stdout
+    assert len(text.splitlines()) < 60
+    flags = re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE)
+    assert "--resource" in flags
+    manual = (REPO / "docs/flags.md").read_text()
+    assert [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
+
+
+def test_demo():
+    result = run("demo")
+    assert (result.returncode, result.stderr) == (0, "")
+    steps = dict(re.findall(r"^  (\S.*?) +\d+\.\d\d ms +(.*)", result.stdout, re.MULTILINE))
+    assert steps["allocate card0-0"] == "/dev/dri/card0, /dev/dri/renderD128"
+    assert steps["pull card1"] == "card0-0 Healthy, card1-0 Unhealthy"
+    assert steps["restart the kubelet"] == "card0-0 Healthy, card1-0 Healthy"
+    assert steps["stop the daemon"] == "exit status 0"

@@ -1,0 +1,218 @@
+"""Getting and staying registered, in both ways."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+
+from fastdp.api import deviceplugin_pb2, registration_pb2, rpc
+from fastdp.testing import Kubelet, Refused
+from fastdp.testing.client import Client
+
+from harness import I915, Node, healthy, until
+
+
+@pytest.fixture(params=["kubelet", "watcher"])
+def start(request, node):
+    node.tree.plug()
+    return lambda: node.start("--registration", request.param)
+
+
+def assert_served(node):
+    """A new GPU reaches the kubelet and can be allocated."""
+    new = f"{node.tree.plug().name}-0"
+
+    def allocated():
+        node.kubelet.wait_for(I915, lambda devices: new in devices.healthy)
+        try:
+            return node.kubelet.allocate(I915, [new])
+        except Refused:  # the kubelet may drop a client once more as it tidies up
+            return None
+
+    until(allocated)
+
+
+def test_survives_kubelet_restarts_with_flat_resources(node, start):
+    daemon = psutil.Process(start().pid)
+
+    def restart(times):
+        for _ in range(times):
+            node.kubelet.wait_for(I915, healthy("card0-0"))
+            node.kubelet.restart()
+        node.kubelet.wait_for(I915, healthy("card0-0"))
+        return daemon.num_fds(), daemon.num_threads(), daemon.memory_info().rss >> 20
+
+    fds, threads, mebibytes = restart(50)
+    later_fds, later_threads, later_mebibytes = restart(1000)
+    assert later_fds <= fds + 4
+    assert later_threads <= threads + 16  # the pool may fill
+    assert later_mebibytes <= mebibytes + 4
+    until(lambda: len(node.sockets()) == 1)
+
+
+def test_starts_before_the_kubelet_has_made_its_directories(node, start):
+    node.kubelet.stop()
+    shutil.rmtree(node.kubelet.root)
+    daemon = start()
+    daemon.wait_for_log("waiting for the kubelet to make")
+    node.kubelet.start()
+    assert_served(node)
+
+
+@pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.05])
+def test_the_kubelet_comes_just_after_us(node, start, delay):
+    node.kubelet.stop()
+    daemon = start()
+    until(node.sockets, period=0.0005)
+    time.sleep(delay)  # the input under test, not a wait
+    node.kubelet.start()
+    assert_served(node)
+    assert daemon.popen.poll() is None
+
+
+def test_registers_again_when_its_socket_is_deleted(node, start):
+    daemon = start()
+    daemon.wait_for_log("is listening")
+    node.sockets()[0].unlink()
+    daemon.wait_for_log("is listening", 2)
+    assert_served(node)
+
+
+def test_another_clients_stream_ending_changes_nothing(node, start):
+    daemon = start()
+    daemon.wait_for_log("is listening")
+    visitor = Client(node.sockets()[0])
+    assert next(visitor.lists()).healthy == ["card0-0"]
+    visitor.close()
+    assert_served(node)
+    assert len(node.kubelet.lists(I915)) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
+@pytest.mark.parametrize("leaving", [0, 1], ids=["older", "newer"])
+def test_overlapping_instances(node, start, leaving, number):
+    daemons = []
+    for _ in range(2):
+        daemons.append(start())
+        daemons[-1].wait_for_log("is listening")
+    assert len(node.sockets()) == 2
+    staying = daemons[1 - leaving]
+    assert staying.log.count("is listening") == 1
+    daemons[leaving].stop(number)
+    staying.wait_for_log("is listening", 2)
+    assert_served(node)
+    until(lambda: [str(path) in staying.log for path in node.sockets()] == [True])
+
+
+def test_clears_the_socket_of_a_killed_predecessor(node, start):
+    killed = start()
+    node.kubelet.wait_for(I915)
+    killed.stop(signal.SIGKILL)
+    (stale,) = node.sockets()
+    start().wait_for_log("is listening")
+    assert not stale.exists()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
+def test_a_signal_ends_it_cleanly(node, start, name):
+    daemon = start()
+    node.kubelet.wait_for(I915)
+    assert daemon.stop(getattr(signal, name)) == 0
+    assert node.sockets() == []
+
+
+def test_a_hung_kubelet_does_not_hold_up_the_exit(node):
+    node.kubelet.stop()
+    path = node.kubelet.device_plugin_path / "kubelet.sock"
+    path.unlink()
+    with socket.socket(socket.AF_UNIX) as hung:
+        hung.bind(str(path))
+        hung.listen()
+        daemon = node.start("--resource", I915)
+        with hung.accept()[0], hung.accept()[0]:  # a knock, then the call
+            assert daemon.stop() == 0
+    assert node.sockets() == []
+
+
+def test_a_kubelet_socket_that_refuses_at_first(node):
+    node.kubelet.stop()
+    daemon = node.start("--resource", I915, "-v", 1)
+    daemon.wait_for_log("registering:", 5)
+    assert sum(line.startswith("W") for line in daemon.log.splitlines()) == 1
+    node.kubelet.start()
+    assert_served(node)
+
+
+def test_says_once_why_it_is_denied(node):
+    path = node.kubelet.device_plugin_path / "kubelet.sock"
+    path.chmod(0)
+    powerless = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    daemon = node.start("--resource", I915, "-v", 1, under=powerless)
+    daemon.wait_for_log("registering:", 5)
+    (warning,) = [line for line in daemon.log.splitlines() if line.startswith("W")]
+    assert "kubelet.sock denies access" in warning
+    assert "SELinux" in warning
+    path.chmod(0o700)
+    assert_served(node)
+
+
+def test_keeps_trying_when_register_is_refused(node):
+    class Refuser:
+        def Register(self, request, context):
+            requests.append(request)
+            context.abort(grpc.StatusCode.UNKNOWN, "device plugin already connected")
+
+    requests = []
+    node.kubelet.stop()
+    service = deviceplugin_pb2.DESCRIPTOR.services_by_name["Registration"]
+    server = grpc.server(ThreadPoolExecutor(1), [rpc.handler(service, Refuser())])
+    server.add_insecure_port(rpc.target(node.kubelet.device_plugin_path / "kubelet.sock"))
+    server.start()
+    daemon = node.start("--resource", I915)
+    until(lambda: len(requests) >= 5)
+    assert daemon.log.count("already connected") == 1
+    assert (requests[0].version, requests[0].resource_name) == ("v1beta1", I915)
+    server.stop(None).wait()
+    node.kubelet.start()
+    assert_served(node)
+
+
+def test_offers_a_new_socket_when_the_watcher_refuses(node):
+    node.kubelet.stop()
+    daemon = node.start("--resource", I915, "--registration", "watcher")
+    path = until(lambda: next(node.kubelet.root.glob("plugins_registry/fastdp*"), None))
+    first = path.stat().st_mtime_ns, path.stat().st_ino
+    service = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
+    with rpc.connect(path) as channel:
+        info = rpc.method(channel, service, "GetInfo")(registration_pb2.Empty())
+        notify = rpc.method(channel, service, "NotifyRegistrationStatus")
+        notify.future(registration_pb2.RegistrationStatus(error="no\nthanks")).exception()
+    assert info == registration_pb2.PluginInfo(
+        type="DevicePlugin", name=I915, supported_versions=["v1beta1"]
+    )
+    daemon.wait_for_log("the kubelet refused us: no\\nthanks")
+    until(lambda: (path.stat().st_mtime_ns, path.stat().st_ino) != first)
+
+
+@pytest.mark.parametrize(
+    ("mode", "unused"), [("kubelet", "--kubelet-dir"), ("watcher", "--device-plugin-path")]
+)
+def test_the_two_directories_are_independent(node, mode, unused):
+    node.start("--resource", I915, "--registration", mode, unused, node.tree.root / "elsewhere")
+    assert_served(node)
+
+
+def test_a_path_that_looks_percent_encoded(tree):
+    with Kubelet(tree.root / "a%41 é?") as kubelet:
+        node = Node(tree, kubelet)
+        try:
+            node.start()
+            assert_served(node)
+        finally:
+            node.close()
