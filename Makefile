@@ -20,6 +20,7 @@ lint: .venv/lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/hadolint Dockerfile
 	rm -rf build/protos && mkdir -p build/protos
 	$(PROTOC) --python_out=build/protos --pyi_out=build/protos
 	for made in build/protos/fastdp/api/*; do cmp $$made src/fastdp/api/$${made##*/} || exit; done

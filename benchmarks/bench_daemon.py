@@ -62,6 +62,24 @@ def test_node_unlinked(node, bench, shares):
     bench.ratio(f"node unlinked -> list, {GPUS * shares} IDs, / RPC", medians, at_most=1.5)
 
 
+def test_path_device_unlinked(node, bench):
+    gpus = [node.tree.plug() for _ in range(GPUS)]
+    port = node.touch(*(f"/dev/serial/ttyUSB{index}" for index in range(GPUS)))
+    serial = "{name: serial, groups: [{paths: [{path: /dev/serial/ttyUSB*}]}]}"
+    node.start("--resource", I915, "--device", serial)
+    node.kubelet.wait_for(I915), node.kubelet.wait_for("squat.ai/serial")
+
+    def lose(path, resource):
+        latency = time_to_list(node, path.unlink, resource)
+        time_to_list(node, path.touch, resource)
+        return latency
+
+    medians = bench.compare(
+        lambda: lose(port, "squat.ai/serial"), lambda: lose(gpus[3].nodes[0], I915)
+    )
+    bench.ratio("path device unlinked -> list, / the same for a GPU", medians, at_most=1.2)
+
+
 @pytest.mark.parametrize("shares", [1, 100])
 def test_kubelet_restart(node, bench, shares):
     serve(node, "--shared-dev-num", shares)

@@ -13,7 +13,6 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -377,9 +376,4 @@ int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_e
 void devscan_wake(struct devscan_waiter *waiter)
 {
 	eventfd_write(waiter->fds[WAKE].fd, 1);
-}
-
-void devscan_set_timer_slack(unsigned long nanoseconds)
-{
-	prctl(PR_SET_TIMERSLACK, nanoseconds, 0L, 0L, 0L);
 }

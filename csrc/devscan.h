@@ -77,7 +77,4 @@ int devscan_listen(struct devscan_waiter *waiter);
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event);
 void devscan_wake(struct devscan_waiter *waiter);
 
-/* How late the kernel may end this thread's timed waits. New threads inherit it. */
-void devscan_set_timer_slack(unsigned long nanoseconds);
-
 #endif

@@ -1,8 +1,10 @@
 """Runs the real daemon in a process of its own. Shared by the tests and the benchmarks."""
 
+import json
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from pathlib import Path
@@ -93,6 +95,8 @@ class Node:
             *("--prefix", self.tree.root),
             *("--device-plugin-path", self.kubelet.device_plugin_path),
             *("--kubelet-dir", self.kubelet.root),
+            *("--state-dir", self.tree.root / "state"),
+            *("--cdi-dir", self.tree.root / "cdi"),
         ]
 
     def spawn(self, command, **options):
@@ -101,6 +105,26 @@ class Node:
 
     def start(self, *arguments, under=(), **options):
         return self.spawn([*under, *FASTDP, *self.flags(), *arguments], **options)
+
+    def listing(self, *arguments):
+        """`fastdp list --json`, by name."""
+        result = run("list", "--json", *self.flags(), *arguments)
+        assert result.returncode == 0, result.stderr
+        return {device["name"]: device for device in json.loads(result.stdout)["devices"]}
+
+    def configure(self, text):
+        """Replaces the config file in one step, and returns its path."""
+        path = self.tree.root / "config.yaml"
+        path.with_name("new").write_text(textwrap.dedent(text))
+        return path.with_name("new").rename(path)
+
+    def touch(self, *paths):
+        """Makes files of the host, such as /dev/ttyUSB0, in the tree."""
+        for path in paths:
+            file = self.tree.root / path.lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+        return file
 
     def sockets(self):
         found = self.kubelet.root.rglob("*fastdp-*")

@@ -123,6 +123,9 @@ def test_a_pf_is_withdrawn_when_it_gets_vfs(node):
     node.tree.plug(pf=pf)
     node.tree.plug(pf=pf)
     node.kubelet.wait_for(I915, listed({"card1-0": True, "card2-0": True}))
+    assert all(
+        len(each.health) == 1 for each in node.kubelet.lists(I915) if "card0-0" in each.health
+    )
     daemon.wait_for_log("skipping card0 (0000:03:00.0): PF with 2 VFs")
 
 

@@ -94,6 +94,12 @@ def test_bad_arguments(resource, options, message):
         fastdp.Plugin(resource, list, **options)
 
 
+def test_a_device_takes_values_as_sysfs_and_pathlib_give_them():
+    assert fastdp.Device("a", numa_node=-1).numa_node is None
+    device = fastdp.Device("a", numa_node="1\n", env={"A": REPO})
+    assert (device.numa_node, device.env) == (1, {"A": str(REPO)})
+
+
 def test_a_bad_first_scan_is_the_callers_error(kubelet):
     plugin = fastdp.Plugin(WIDGET, lambda: [fastdp.Device("a"), fastdp.Device("b", ids=["a"])])
     with pytest.raises(fastdp.Error, match="two devices have the ID 'a'"):

@@ -41,14 +41,12 @@ def test_any_choice_is_valid(policy, free, data):
 
 
 @given(free=frees, size=st.integers(1, 20))
-def test_packed_uses_the_fewest_gpus(free, size):
+def test_packed_uses_the_fewest_gpus_and_the_tightest_fit(free, size):
     size = min(size, sum(free))
-    fewest = min(
-        count
-        for count in range(len(free) + 1)
-        if any(sum(some) >= size for some in itertools.combinations(free, count))
-    )
-    assert len(taken("packed", free, size)) == fewest
+    choices = (some for count in range(7) for some in itertools.combinations(free, count))
+    best = min((len(some), sum(some)) for some in choices if sum(some) >= size)
+    gpus = taken("packed", free, size)
+    assert (len(gpus), sum(free[gpu] for gpu in gpus)) == best
 
 
 @given(free=frees, size=st.integers(1, 20))
@@ -62,6 +60,7 @@ def test_none_uses_the_most_gpus(free, size):
         ("packed", [5, 2, 3], 2, [], {1: 2}),
         ("packed", [5, 2, 3], 8, [], {0: 5, 2: 3}),
         ("packed", [5, 2, 3], 2, ["0-4"], {0: 2}),
+        ("packed", [1, *[3] * 12], 34, [], {0: 1, **dict.fromkeys(range(1, 12), 3)}),
         ("balanced", [1, 4, 3], 3, [], {1: 2, 2: 1}),
         ("none", [4, 4], 2, ["0-3"], {0: 1, 1: 1}),
     ],

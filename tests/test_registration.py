@@ -110,6 +110,40 @@ def test_overlapping_instances(node, start, leaving, number):
     until(lambda: [str(path) in staying.log for path in node.sockets()] == [True])
 
 
+@pytest.mark.parametrize("modes", [("kubelet", "watcher"), ("watcher", "kubelet")])
+def test_a_newer_instance_in_the_other_mode_goes(node, modes):
+    daemons = []
+    for mode in modes:
+        daemons.append(node.start("--resource", I915, "--registration", mode))
+        daemons[-1].wait_for_log("is listening")
+    daemons[1].stop()
+    daemons[0].wait_for_log("is listening", 2)
+    assert_served(node)
+
+
+def test_two_instances_do_not_evict_each_other_for_ever(node, start):
+    daemons = [start(), start()]
+    for daemon in daemons:
+        daemon.wait_for_log("is listening")
+    node.sockets()[0].unlink()
+
+    def quiet():  # for longer than the longest back-off
+        before = [daemon.log for daemon in daemons]
+        time.sleep(1.5)
+        return before == [daemon.log for daemon in daemons]
+
+    until(quiet)
+    assert_served(node)
+
+
+def test_a_hung_first_scan_does_not_hold_up_the_exit(node):
+    fifo = node.tree.plug().sysfs / "sriov_numvfs"
+    os.mkfifo(fifo)
+    daemon = node.start()
+    with fifo.open("w"):  # which returns once the daemon has it open too
+        assert daemon.stop() == 0
+
+
 def test_clears_the_socket_of_a_killed_predecessor(node, start):
     killed = start()
     node.kubelet.wait_for(I915)

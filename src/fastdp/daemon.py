@@ -2,25 +2,34 @@
 
 import gc
 import logging
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
-from fastdp import devscan, limits, model
-from fastdp.api.registration_pb2 import PluginInfo
-from fastdp.config import Config, DummyFile, KubeletConfig, Resource, Selector
-from fastdp.deviceplugin.service import VERSION, DevicePlugin
-from fastdp.follow import Follower
-from fastdp.inventory import Inventory, Snapshot
+from fastdp import model
+from fastdp.config import (
+    Config,
+    DummyFile,
+    Extra,
+    Groups,
+    KubeletConfig,
+    Monitor,
+    Resource,
+    Selector,
+)
+from fastdp.deviceplugin.service import Granter
+from fastdp.follow import DeviceFollower, Follower
+from fastdp.grants.gpu import GpuGranter, monitoring_grant
+from fastdp.inventory import EMPTY, Inventory
 from fastdp.journal import Journal
-from fastdp.kubelet.endpoint import Endpoint
-from fastdp.kubelet.registration import AwaitWatcher, CallKubelet, Registration
-from fastdp.model import Device, Error
+from fastdp.model import Device, Error, Grant
+from fastdp.offer import Offer
 from fastdp.sources import dummy
 from fastdp.sources.gpus import Gpus
+from fastdp.sources.nodes import Nodes
 from fastdp.sources.scanner import Scanner
-from fastdp.sources.selection import place
-from fastdp.supervisor import Supervisor
+from fastdp.sources.survey import Placement, Promises, survey
+from fastdp.supervisor import Supervisor, Worker
 
 if TYPE_CHECKING:
     from fastdp.library import Plugin
@@ -30,103 +39,153 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     """Serves the configured resources until a signal comes."""
-    with Supervisor() as supervisor:
+
+    def start_up() -> None:
         journal = Journal()
-        inventories = {resource: Inventory() for resource in config.resources}
-        workers = []
-        for resource, inventory in inventories.items():
-            journal.follow(resource.name, inventory)
-            service = DevicePlugin(
-                resource.name, inventory, policy=resource.policy, grant=model.grant
-            )
-            workers.append((resource, inventory, _endpoint(service, config.kubelet)))
-            if isinstance(resource.source, DummyFile):
-                supervisor.start(
-                    "dummy", _follow_dummy(resource.source, resource.shares, inventory)
-                )
-        selecting = {r: i for r, i in inventories.items() if isinstance(r.source, Selector)}
-        if selecting:
-            _check_shares(devscan.Tree(config.host.sys, config.host.dev).scan(), list(selecting))
-            gpus = Gpus(config.host)
-            gpus.offer(selecting)
-            supervisor.start("scanner", Scanner(config.host, gpus.update))
+        daemon = _Daemon(config, supervisor, journal)
+        if config.file:
+            supervisor.start("config", _follow_config(config.file, config, daemon.apply))
+        else:
+            daemon.apply(config.resources)
         supervisor.start("journal", journal)
-        for resource, inventory, endpoint in workers:
-            if resource.on_demand:
-                _start_on_demand(supervisor, resource.name, endpoint, inventory)
-            else:
-                supervisor.start(resource.name, endpoint)
         gc.freeze()  # or a full collection could hold up an event for milliseconds
-        supervisor.wait()
+
+    with Supervisor() as supervisor:
+        supervisor.run(start_up)
 
 
 def run_plugins(plugins: Sequence["Plugin"], kubelet: KubeletConfig) -> None:
     """Serves a library user's plugins until a signal comes."""
-    with Supervisor() as supervisor:
+
+    def start_up() -> None:
         journal = supervisor.start("journal", Journal())
-        endpoints = {}
-        for plugin in plugins:
-            inventory = Inventory()
-            journal.follow(plugin.resource, inventory)
-            supervisor.start("scan", _follow_plugin(plugin, inventory))
-            service = DevicePlugin(
-                plugin.resource,
-                inventory,
-                policy=plugin.policy,
-                grant=model.grant,
-                pre_start=plugin.pre_start,
+        offers = [Offer(plugin.resource, kubelet, supervisor) for plugin in plugins]
+        for plugin, offer in zip(plugins, offers, strict=True):
+            journal.follow(plugin.resource, offer.inventory)
+            offer.service.policy, offer.service.pre_start = plugin.policy, plugin.pre_start
+            refresh = partial(_report, offer.inventory, plugin._scan)
+            supervisor.start("scan", Follower(plugin._paths, refresh, plugin.rescan_period))
+        for offer in offers:
+            offer.open()
+
+    with Supervisor() as supervisor:
+        supervisor.run(start_up)
+
+
+class _Daemon:
+    """Brings what is running into line with a list of resources, touching only what differs."""
+
+    def __init__(self, config: Config, supervisor: Supervisor, journal: Journal) -> None:
+        self._config, self._supervisor, self._journal = config, supervisor, journal
+        self._gpus = Gpus(config.host, config.bypath)
+        self._scanner: Scanner | None = None
+        self._promises = Promises(config.host)
+        self._resources: Sequence[Resource] = ()
+        self._offers: dict[str, Offer] = {}
+        self._followers: list[Worker] = []
+
+    def apply(self, resources: Sequence[Resource]) -> None:
+        """Raises Error, having changed nothing, if they are unusable or unsafe."""
+        config = self._config
+        if not self._scanner and any(isinstance(each.source, Selector) for each in resources):
+            self._scanner = self._supervisor.start(
+                "scanner", Scanner(config.host, self._gpus.update)
             )
-            endpoints[plugin.resource] = _endpoint(service, kubelet)
-        for name, endpoint in endpoints.items():
-            supervisor.start(name, endpoint)
-        supervisor.wait()
+        self._check(resources)
+        offers = {
+            name: self._offers.get(name) or Offer(name, config.kubelet, self._supervisor)
+            for name in (resource.name for resource in resources)
+        }
+        inventories = {resource: offers[resource.name].inventory for resource in resources}
+        granters = {each: self._granter(each, inventory) for each, inventory in inventories.items()}
+
+        for follower in self._followers:
+            self._supervisor.stop(follower)
+        self._followers = []
+        for name in self._offers.keys() - offers.keys():
+            self._offers[name].close()
+            self._offers[name].inventory.publish(EMPTY)
+        for name in offers.keys() - self._offers.keys():
+            self._journal.follow(name, offers[name].inventory)
+        self._offers, self._resources = offers, resources
+
+        self._gpus.offer(inventories)
+        if any(isinstance(resource.source, Groups) for resource in resources):
+            nodes = Nodes(inventories, config.host)
+            self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
+        for resource, granter in granters.items():
+            self._serve(resource, offers[resource.name], granter)
+
+    def _check(self, resources: Sequence[Resource]) -> None:
+        def placed(resources: Sequence[Resource]) -> list[Placement]:
+            return survey(resources, self._gpus.cards, self._config.host)
+
+        placements = placed(resources)
+        # Hardware has come and gone since the last edit. An old dummy file may have gone too.
+        self._promises.record(
+            placed([each for each in self._resources if not isinstance(each.source, DummyFile)])
+        )
+        self._promises.check(placements)
+        self._promises.record(placements)
+
+    def _granter(self, resource: Resource, inventory: Inventory) -> Granter:
+        match resource.source:
+            case Selector():
+                return GpuGranter(resource.name, inventory, self._config)
+            case Monitor() as monitor:
+                return lambda _: monitoring_grant(self._gpus.monitored(monitor), self._config.host)
+            case _:
+                return model.grant
+
+    def _serve(self, resource: Resource, offer: Offer, granter: Granter) -> None:
+        offer.service.policy = resource.policy
+        offer.service.grant = partial(_with, resource.extra, granter) if resource.extra else granter
+        if isinstance(resource.source, DummyFile):
+            path = resource.source.path
+            refresh = partial(_report, offer.inventory, partial(dummy.read, path, resource.shares))
+            self._follow("dummy", Follower(lambda: [path], refresh))
+        if isinstance(granter, GpuGranter) and granter.has_files:
+            self._follow("files", DeviceFollower(offer.inventory, granter.sync))
+        if resource.on_demand:
+            offer.open_on_demand()
+        else:
+            offer.open()
+
+    def _follow(self, name: str, follower: Worker) -> None:
+        self._followers.append(self._supervisor.start(name, follower))
 
 
-def _follow_dummy(file: DummyFile, shares: int, inventory: Inventory) -> Follower:
-    return Follower(lambda: [file.path], lambda: inventory.report(dummy.read(file.path, shares)))
+def _follow_config(
+    path: str, config: Config, apply: Callable[[Sequence[Resource]], None]
+) -> Worker:
+    from fastdp.config import file  # the default daemon does without PyYAML
 
+    applied: str | None = None
 
-def _follow_plugin(plugin: "Plugin", inventory: Inventory) -> Follower:
-    return Follower(plugin._paths, lambda: inventory.report(plugin._scan()), plugin.rescan_period)
-
-
-def _endpoint(service: DevicePlugin, kubelet: KubeletConfig) -> Endpoint:
-    registration: Registration
-    if kubelet.registration == "watcher":
-        flag = f"--kubelet-dir {kubelet.root}"
-        info = PluginInfo(type="DevicePlugin", name=service.name, supported_versions=[VERSION])
-        registration = AwaitWatcher(kubelet.root, info, service.link)
-    else:
-        flag = f"--device-plugin-path {kubelet.device_plugin_path}"
-        registration = CallKubelet(kubelet.device_plugin_path, service.name, VERSION)
-    try:
-        return Endpoint(service.name, [service.handler], registration, service.link)
-    except Error as error:
-        raise Error(f"{flag}: {error}") from None
-
-
-def _start_on_demand(
-    supervisor: Supervisor, name: str, endpoint: Endpoint, inventory: Inventory
-) -> None:
-    once = threading.Lock()
-
-    def start(snapshot: Snapshot) -> None:
-        if snapshot.devices and once.acquire(blocking=False):
-            inventory.unsubscribe(start)
-            supervisor.start(name, endpoint)
-
-    inventory.subscribe(start)
-    start(inventory.snapshot)
-
-
-def _check_shares(cards: Sequence[devscan.Card], resources: Sequence[Resource]) -> None:
-    def devices(resource: Resource) -> list[Device]:
-        taken = [card for card in cards if place(card, resources) is resource]
-        return [Device(card.name, numa_node=card.numa_node) for card in taken] or [Device("card0")]
-
-    # The fullest resource first, since it decides the count that fits.
-    for resource in sorted(resources, key=lambda resource: -len(devices(resource))):
+    def refresh() -> None:
+        nonlocal applied
+        if (text := file.read(path)) == applied:
+            return
+        resources = file.resources(text, path, config)
         try:
-            limits.check_shares(devices(resource), resource.shares)
+            apply(resources)
         except Error as error:
-            raise Error(f"{resource.shares_origin} {resource.shares}: {error}") from None
+            named = applied is None or str(error).startswith(path)
+            raise Error(str(error) if named else f"{path}: {error}") from None
+        if applied is not None:
+            log.info("applied %s", path)
+        applied = text
+
+    return Follower(lambda: [path], refresh)
+
+
+def _report(inventory: Inventory, scan: Callable[[], Sequence[Device]]) -> None:
+    inventory.report(scan())
+
+
+def _with(extra: Extra, granter: Granter, devices: Sequence[Device]) -> Grant:
+    grant = granter(devices)
+    both = model.grant(
+        [Device("", nodes=each.nodes, mounts=each.mounts) for each in (grant, extra)]
+    )
+    return Grant(both.nodes, both.mounts, {**grant.env, **dict(extra.env)}, grant.cdi_devices)

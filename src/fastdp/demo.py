@@ -20,6 +20,7 @@ def run() -> None:
         tree = FakeTree(root)
         command = [sys.executable, "-Pm", "fastdp", "--resource", RESOURCE, "--prefix", root]
         command += ["--device-plugin-path", str(kubelet.device_plugin_path)]
+        command += ["--kubelet-dir", str(kubelet.root), "--state-dir", f"{root}/state"]
         with tempfile.TemporaryFile("w+") as log:
             try:
                 _show(command, log.fileno(), tree, kubelet)

@@ -121,7 +121,7 @@ class Waiter:
         waiter = lib.devscan_create()
         if not waiter:
             _check(-ffi.errno)
-        self._waiter = ffi.gc(waiter, lib.devscan_destroy)
+        self._waiter: Any = ffi.gc(waiter, lib.devscan_destroy)
         self._event = ffi.new("struct devscan_event *")
         self._name = self._event.name
 
@@ -145,12 +145,11 @@ class Waiter:
         return None
 
     def wake(self) -> None:
-        lib.devscan_wake(self._waiter)
+        if waiter := self._waiter:  # this reference keeps it alive, should `close` come now
+            lib.devscan_wake(waiter)
 
-
-def set_timer_slack(seconds: float = 50e-6) -> None:
-    """How late this thread's timed waits may end, and those of the threads that it starts."""
-    lib.devscan_set_timer_slack(round(seconds * 1e9))
+    def close(self) -> None:
+        self._waiter = None
 
 
 def _text(chars: Any) -> str:

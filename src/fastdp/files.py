@@ -1,6 +1,7 @@
-"""Reading the files that people write."""
+"""Reading the files that people write, and writing those that programs read."""
 
 import codecs
+import contextlib
 import os
 import stat
 
@@ -26,3 +27,24 @@ def read_text(path: str, limit: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"{path}:{line}: not UTF-8 text") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: str, text: str) -> None:
+    """Readers see the old text or the new, even after a crash. An equal file is left alone."""
+    data = text.encode()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(data) + 1) == data:
+            return
+    directory, name = os.path.split(path)
+    os.makedirs(directory, exist_ok=True)
+    passing = os.path.join(directory, f".{name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(passing, "xb") as new:
+            new.write(data)
+            new.flush()
+            os.fsync(new.fileno())
+        os.rename(passing, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(passing)
+        raise

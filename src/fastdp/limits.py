@@ -2,6 +2,7 @@
 
 import bisect
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 
 from fastdp.model import Device, Error
@@ -27,6 +28,12 @@ def check_resource_name(resource: str) -> None:
     else:
         return
     raise Error(f"{resource!r} is not a resource name: {problem}")
+
+
+def slug(resource: str) -> str:
+    """A short stand-in for a resource's name, safe in file names and CDI kinds."""
+    short = re.sub(r"[^A-Za-z0-9]", "", resource.rpartition("/")[2])[:8]
+    return f"{short}-{zlib.crc32(resource.encode()):08x}"
 
 
 def check_devices(devices: Sequence[Device]) -> None:

@@ -63,11 +63,13 @@ class Device:
     def __post_init__(self) -> None:
         if isinstance(self.ids, str):
             raise TypeError(f"ids must be a list of strings, not {self.ids!r}")
+        numa_node = -1 if self.numa_node is None else int(self.numa_node)  # sysfs says -1
         vars(self).update(
             ids=tuple(self.ids) or (self.name,),
             nodes=tuple(self.nodes),
             mounts=tuple(self.mounts),
-            env=dict(self.env),
+            env={key: str(value) for key, value in self.env.items()},
+            numa_node=numa_node if numa_node >= 0 else None,
         )
 
     def __str__(self) -> str:

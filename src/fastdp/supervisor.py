@@ -6,12 +6,14 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FAILED = 0  # in the pipe, where every other byte is a signal's number
+_RETIREMENT = 5.0  # how long one that is stopped by itself gets
 _GOODBYE = 0.3  # how long stopped threads get, together, to finish
 
 
@@ -62,27 +64,35 @@ class Supervisor:
     def start(self, name: str, worker: W) -> W:
         with self._lock:
             if self._open:
-                thread = threading.Thread(target=self._run, args=[worker], name=name, daemon=True)
+                thread = threading.Thread(
+                    target=self._guard, args=[worker.run], name=name, daemon=True
+                )
                 thread.start()
                 self._threads[worker] = thread
         return worker
 
     def stop(self, worker: Worker) -> None:
+        """Returns once its thread has ended, or has had time to."""
         worker.stop()
         with self._lock:
-            if self._open:
-                self._threads.pop(worker, None)
+            thread = self._threads.pop(worker, None) if self._open else None
+        if thread:
+            thread.join(_RETIREMENT)
 
-    def wait(self) -> None:
-        """Returns on a signal, and raises what a dying thread raised."""
+    def run(self, start_up: Callable[[], None]) -> None:
+        """Returns on a signal, and raises what a dying thread raised.
+
+        Starting up reads from devices, which can hang, so it too has a thread.
+        """
+        threading.Thread(target=self._guard, args=[start_up], name="start", daemon=True).start()
         while (number := os.read(self._news, 1)[0]) not in STOP_SIGNALS:
             if self._failure:
                 raise self._failure
         log.info("stopping on %s", signal.Signals(number).name)
 
-    def _run(self, worker: Worker) -> None:
+    def _guard(self, work: Callable[[], None]) -> None:
         try:
-            worker.run()
+            work()
         except BaseException as failure:
             with self._lock:
                 if self._open and not self._failure:

@@ -28,7 +28,7 @@ class Watcher:
 
     def __init__(self, *, uevents: bool = False, attributes: bool = False) -> None:
         self._waiter = devscan.Waiter()
-        self.wake = self._waiter.wake
+        self.wake, self.close = self._waiter.wake, self._waiter.close
         self._interest = devscan.ATTRIBUTES if attributes else devscan.ENTRIES
         self._paths: list[str] = []
         self._targets: set[int] = set()

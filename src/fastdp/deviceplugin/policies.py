@@ -4,9 +4,12 @@ A policy gets each device's free IDs and how many of its IDs the container alrea
 device indexes, one for each share to take, and is not asked for more than there are.
 """
 
+import bisect
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+
+_SEARCHED = 8  # `packed` searches for this many devices; any more are simply the emptiest
 
 Policy = Callable[[Sequence[int], Sequence[int], int], Iterator[int]]
 
@@ -63,18 +66,35 @@ def _lowest_first(scores: Sequence[int], free: Sequence[int]) -> Iterator[int]:
 
 def _packed(free: Sequence[int], held: Sequence[int], wanted: int) -> Iterator[int]:
     """The fewest devices, and of those the tightest fit."""
-    # What the container already has costs no further device.
-    for owned in (True, False):
+    for owned in (True, False):  # what the container already has costs no further device
         devices = [d for d, count in enumerate(free) if count and bool(held[d]) == owned]
-        devices.sort(key=lambda d: (free[d], -d))
-        while devices and wanted:
-            if free[devices[-1]] >= wanted:
-                device = min((d for d in devices if free[d] >= wanted), key=lambda d: (free[d], d))
-            else:
-                device = devices.pop()
+        devices.sort(key=lambda device: -free[device])
+        totals = list(itertools.accumulate(free[device] for device in devices))
+        needed = bisect.bisect_left(totals, wanted) + 1
+        if wanted and needed <= len(devices):
+            fixed = max(0, needed - _SEARCHED)
+            rest = wanted - (totals[fixed - 1] if fixed else 0)
+            devices[fixed:] = _tightest(free, devices[fixed:], needed - fixed, rest)
+        for device in devices:
             taken = min(free[device], wanted)
             wanted -= taken
             yield from itertools.repeat(device, taken)
+
+
+def _tightest(free: Sequence[int], devices: Sequence[int], count: int, wanted: int) -> list[int]:
+    """The `count` devices whose free shares add up to the least that is enough."""
+    # Bit s of sums[i][k] says that k of the first i devices have s free shares between them.
+    sums = [[1] + [0] * count]
+    for device in devices:
+        last = sums[-1]
+        sums.append([1] + [last[k + 1] | last[k] << free[device] for k in range(count)])
+    total = next(s for s in itertools.count(wanted) if sums[-1][count] >> s & 1)
+    chosen: list[int] = []
+    for index in reversed(range(len(devices))):
+        if not sums[index][count - len(chosen)] >> total & 1:
+            chosen.append(devices[index])
+            total -= free[devices[index]]
+    return chosen[::-1]
 
 
 POLICIES: Mapping[str, Policy] = {"none": _distinct, "balanced": _balanced, "packed": _packed}

@@ -12,7 +12,7 @@ from fastdp.deviceplugin import policies
 from fastdp.deviceplugin.catalog import Catalog
 from fastdp.inventory import Inventory
 from fastdp.kubelet.link import Link
-from fastdp.model import Device, Error, Faults, Grant, explain
+from fastdp.model import Device, Faults, Grant, explain, grant
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +23,21 @@ PreStart = Callable[[list[Device]], object]
 
 
 class DevicePlugin:
-    def __init__(
-        self,
-        name: str,
-        inventory: Inventory,
-        *,
-        policy: str,
-        grant: Granter,
-        pre_start: PreStart | None = None,
-    ) -> None:
+    """`policy` and `grant` may be replaced while it serves; `pre_start` only before."""
+
+    def __init__(self, name: str, inventory: Inventory) -> None:
         self.name = name
+        self.policy = "none"
+        self.grant: Granter = grant
+        self.pre_start: PreStart | None = None
         self.link = Link()
         self.handler = rpc.handler(pb.DESCRIPTOR.services_by_name["DevicePlugin"], self)
-        self._inventory, self._policy = inventory, policy
-        self._grant, self._pre_start = grant, pre_start
-        self._catalog = Catalog(inventory.snapshot.devices)
+        self._inventory = inventory
+        self._catalog = Catalog(())
 
     def GetDevicePluginOptions(self, _request: object, _context: object) -> pb.Options:
         return pb.Options(
-            pre_start_required=self._pre_start is not None,
+            pre_start_required=self.pre_start is not None,
             get_preferred_allocation_available=True,
         )
 
@@ -69,9 +65,7 @@ class DevicePlugin:
             owners = {k: i for k, i in owners.items() if catalog.devices[i].name not in faults}
         response = pb.PreferenceResponse()
         for each in request.containers:
-            ids = policies.choose(
-                self._policy, owners, each.available, each.must_include, each.size
-            )
+            ids = policies.choose(self.policy, owners, each.available, each.must_include, each.size)
             response.containers.add(ids=ids)
         return response
 
@@ -86,18 +80,15 @@ class DevicePlugin:
                     asked = next(each for each in container.ids if each in device.ids)
                     reason = f"{asked} is unhealthy: {explain(faults[device.name])}"
                     self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
-            try:
-                _fill(response.containers.add(), self._grant(devices))
-            except Error as error:
-                self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            _fill(response.containers.add(), self.grant(devices))
             log.debug("%s: allocated %s", self.name, container.ids)
         return response
 
     def PreStartContainer(self, request: pb.DeviceIds, context: grpc.ServicerContext) -> pb.Empty:
-        if self._pre_start:
+        if self.pre_start:
             devices, _ = self._resolve(request.ids, context)
             try:
-                self._pre_start(devices)
+                self.pre_start(devices)
             except Exception as error:
                 self._refuse(context, grpc.StatusCode.INTERNAL, f"pre-start failed: {error}")
         return pb.Empty()
@@ -125,12 +116,12 @@ class DevicePlugin:
         context.abort(code, f"{self.name}: {why}"[:1000])
 
 
-def _fill(edits: pb.ContainerEdits, grant: Grant) -> None:
-    for node in grant.nodes:
+def _fill(edits: pb.ContainerEdits, granted: Grant) -> None:
+    for node in granted.nodes:
         edits.devices.add(**vars(node))
-    for mount in grant.mounts:
+    for mount in granted.mounts:
         edits.mounts.add(**vars(mount))
-    for name in grant.cdi_devices:
+    for name in granted.cdi_devices:
         edits.cdi_devices.add(name=name)
-    for key, value in grant.env.items():
+    for key, value in granted.env.items():
         edits.envs[key] = value

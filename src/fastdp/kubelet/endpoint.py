@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from time import monotonic
 
@@ -35,10 +36,14 @@ class Endpoint:
         handlers: Sequence[grpc.GenericRpcHandler],
         registration: Registration,
         link: Link,
+        elsewhere: Sequence[str],
     ) -> None:
+        """`elsewhere` has the other directories in which a sibling's socket may be."""
         self._name, self._registration, self._link = name, registration, link
         self._handlers = [*handlers, *registration.handlers]
         self._socket = Socket(registration.directory, name)
+        self._directories = [registration.directory]
+        self._directories += [each for each in elsewhere if os.access(each, os.R_OK)]
         self._watcher = Watcher()
         link.on_change = self._watcher.wake
         self._complaint = Complaint(log)
@@ -50,13 +55,14 @@ class Endpoint:
         self._delay, self._retry_at = FIRST_DELAY, 0.0
 
     def run(self) -> None:
-        self._watcher.watch([self._socket.directory])
+        self._watcher.watch(self._directories)
         while not self._stopped:
             trouble = self._look()
             if trouble and monotonic() >= self._retry_at:
                 self._register(trouble)
             else:
                 self._wait(self._retry_at if trouble else self._link.deadline)
+        self._watcher.close()
 
     def stop(self) -> None:
         self._stopped = True
@@ -65,11 +71,13 @@ class Endpoint:
 
     def _look(self) -> str | None:
         """Why to register again, if there is a reason. Decides how soon, too."""
-        live, dead = self._socket.sweep()
-        self._deserted |= bool(dead or self._siblings - live)
+        live, died = self._socket.sweep(self._directories)
+        self._deserted |= died or not self._siblings <= live
         self._siblings = live
 
         trouble = self._link.trouble()
+        if trouble == Link.ENDED and self._is_superseded():
+            trouble, self._up_since = None, None
         if not trouble and not self._socket.in_place():
             trouble = "our socket was removed"
         if not trouble and self._deserted:
@@ -91,6 +99,17 @@ class Endpoint:
                 "%s: registered; the kubelet is listening on %s", self._name, self._socket.path
             )
         return trouble
+
+    def _is_superseded(self) -> bool:
+        """A new socket makes the plugin watcher drop the current client, whoever's it is.
+
+        Two instances that each answered that with a new socket would take turns for ever, so the
+        one with the older socket stands by.
+        """
+        return self._registration.needs_new_socket and any(
+            os.path.dirname(path) == self._socket.directory and self._socket.is_older_than(path)
+            for path in self._siblings
+        )
 
     def _register(self, trouble: str) -> None:
         log.debug("%s: registering: %s", self._name, trouble)

@@ -38,7 +38,7 @@ class Link:
     cancelled when there are too many.
     """
 
-    STARTING = "starting"
+    STARTING, ENDED = "starting", "the kubelet's stream ended"
 
     def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
@@ -89,7 +89,7 @@ class Link:
             if stream in self._streams:
                 self._streams.remove(stream)
             if stream is self._kubelet:
-                self._kubelet, self._failure = None, "the kubelet's stream ended"
+                self._kubelet, self._failure = None, self.ENDED
                 self.on_change()
         stream.open = False
         stream.ring()

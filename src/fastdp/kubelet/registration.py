@@ -65,8 +65,8 @@ class AwaitWatcher:
 
     needs_new_socket = True  # the watcher looks at each socket once
 
-    def __init__(self, kubelet_dir: str, info: registration_pb2.PluginInfo, link: Link) -> None:
-        self.directory = os.path.join(kubelet_dir, "plugins_registry")
+    def __init__(self, directory: str, info: registration_pb2.PluginInfo, link: Link) -> None:
+        self.directory = directory
         service = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
         self.handlers: Sequence[grpc.GenericRpcHandler] = [rpc.handler(service, self)]
         self._info, self._link = info, link

@@ -3,17 +3,15 @@
 import contextlib
 import errno
 import os
-import re
 import socket
 import threading
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 from fastdp.api import rpc
-from fastdp.devscan import set_timer_slack
+from fastdp.limits import slug
 from fastdp.model import Error
 
 MAX_PATH_BYTES = 107
@@ -26,7 +24,7 @@ def identity(path: str) -> tuple[int, int] | None:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns
+    return status.st_mtime_ns, status.st_ino
 
 
 def knock(path: str) -> int:
@@ -35,30 +33,17 @@ def knock(path: str) -> int:
         return probe.connect_ex(path)
 
 
-class _Doze(grpc.GenericRpcHandler):
-    """Handles nothing: it is here because gRPC calls it in the server's polling thread.
-
-    That thread wakes five times a second to look for signals, which it never gets, and this is most
-    of what an idle daemon costs. Timer slack puts off its timeouts, but not its events.
-    """
-
-    def service(self, _details: object) -> None:
-        set_timer_slack(1.0)
-
-
 class Socket:
     """A socket whose name is this instance's alone, so no two instances fight over a path."""
 
     def __init__(self, directory: str, resource: str) -> None:
-        short = re.sub(r"[^A-Za-z0-9]", "", resource.rpartition("/")[2])[:8]
-        self._family = f"fastdp-{short}-{zlib.crc32(resource.encode()):08x}-"
+        self._family = f"fastdp-{slug(resource)}-"
         self.directory = directory
         self.name = f"{self._family}{os.urandom(3).hex()}.sock"
         self.path = os.path.join(directory, self.name)
         if (size := len(os.fsencode(self.path))) > MAX_PATH_BYTES:
             raise Error(f"a socket path in it takes {size} bytes; the limit is {MAX_PATH_BYTES}")
-        # Workers would otherwise inherit the polling thread's slack.
-        self._pool = ThreadPoolExecutor(WORKERS, "grpc", initializer=set_timer_slack)
+        self._pool = ThreadPoolExecutor(WORKERS, "grpc")
         self._lock = threading.Lock()  # keeps `close` from racing with `bind`
         self._server: grpc.Server | None = None
         self._identity: tuple[int, int] | None = None
@@ -80,7 +65,7 @@ class Socket:
             # gRPC says only "failed to bind", and says it on stderr each time.
             with socket.socket(socket.AF_UNIX) as trial:
                 trial.bind(passing)
-            server = grpc.server(self._pool, [_Doze(), *handlers])
+            server = grpc.server(self._pool, list(handlers))
             try:
                 server.add_insecure_port(rpc.target(passing))
             except RuntimeError:
@@ -108,21 +93,25 @@ class Socket:
         """Is this the socket of another instance for the same resource?"""
         return name.startswith(self._family) and name != self.name
 
-    def sweep(self) -> tuple[set[str], set[str]]:
-        """Clears the sockets of dead siblings. Returns the live ones' names, and the dead."""
-        live, dead = set(), set()
-        try:
-            names = os.listdir(self.directory)
-        except OSError:
-            names = []
-        for name in names:
-            if self.is_sibling(name.removeprefix(".")):
-                path = os.path.join(self.directory, name)
-                if knock(path) != errno.ECONNREFUSED:
-                    live.add(name)
-                elif _unlink(path):
-                    dead.add(name)
-        return set(filter(self.is_sibling, live)), set(filter(self.is_sibling, dead))
+    def sweep(self, directories: Iterable[str]) -> tuple[set[str], bool]:
+        """Clears dead siblings' sockets. Returns the live ones' paths, and whether any was dead."""
+        live, died = set(), False
+        for directory in directories:
+            try:
+                names = os.listdir(directory)
+            except OSError:
+                continue
+            for name in filter(lambda name: self.is_sibling(name.removeprefix(".")), names):
+                path = os.path.join(directory, name)
+                dead = knock(path) == errno.ECONNREFUSED and _unlink(path)
+                if self.is_sibling(name):  # rather than a passing name
+                    died |= dead
+                    live |= set() if dead else {path}
+        return live, died
+
+    def is_older_than(self, path: str) -> bool:
+        ours, theirs = self._identity, identity(path)
+        return ours is not None and theirs is not None and ours < theirs
 
 
 def _unlink(path: str) -> bool:

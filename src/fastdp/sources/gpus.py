@@ -6,10 +6,11 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fastdp.config import Host, Resource
-from fastdp.devscan import Card
+from fastdp.config import INTEL, Host, Monitor, Resource, Selector
+from fastdp.devscan import Card, CardNode
 from fastdp.inventory import Inventory, Snapshot
 from fastdp.model import Device, Faults, Mount, Node, share_ids
+from fastdp.sources.roster import PRESENCE
 from fastdp.sources.selection import place
 
 log = logging.getLogger(__name__)
@@ -25,22 +26,25 @@ class Gpu(Device):
         return f"{self.name} ({self.card.address})"
 
 
-def to_gpu(card: Card, resource: Resource, host: Host) -> Gpu:
-    folder = f"{host.host_dev}/{card.folder}"
-    paths = [f"{folder}/{node.name}" for node in card.nodes]
+def by_path_links(card: Card) -> list[tuple[str, CardNode]]:
+    """The names that udev gives the links to a card's nodes."""
     bus = "platform" if card.vendor is None else "pci"
-    links = [
-        f"{folder}/by-path/{bus}-{card.address}-{role}"
-        for node, role in zip(card.nodes, ("card", "render"), strict=False)
-        if node.linked and not card.is_npu
-    ]
+    roles = () if card.is_npu else ("card", "render")
+    return [(f"{bus}-{card.address}-{r}", node) for node, r in zip(card.nodes, roles, strict=False)]
+
+
+def to_gpu(card: Card, resource: Resource, host: Host, bypath: str) -> Gpu:
+    folder = host.said(f"/dev/{card.folder}")
+    paths = [f"{folder}/{node.name}" for node in card.nodes]
+    links = [f"{folder}/by-path/{name}" for name, node in by_path_links(card) if node.linked]
+    mounts = {"single": links, "all": [f"{folder}/by-path"] if links else []}.get(bypath, [])
     # When two resources set one variable the kubelet keeps either, so each also has its own.
     own = f"{RENDER_NODES}_{re.sub(r'[^A-Z0-9]', '_', resource.name.upper())}"
     return Gpu(
         card.name,
         ids=share_ids(card.name, resource.shares),
         nodes=[Node(path) for path in paths],
-        mounts=[Mount(link) for link in links],
+        mounts=[Mount(path) for path in mounts],
         env={RENDER_NODES: paths[1], own: paths[1]} if paths[1:] else {},
         numa_node=card.numa_node,
         card=card,
@@ -48,37 +52,49 @@ def to_gpu(card: Card, resource: Resource, host: Host) -> Gpu:
 
 
 class Gpus:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, bypath: str) -> None:
+        self._host, self._bypath = host, bypath
         self._lock = threading.Lock()
         self._inventories: Mapping[Resource, Inventory] = {}
-        self._cards: tuple[Card, ...] = ()
+        self.cards: tuple[Card, ...] = ()
         self._faults: Faults = {}
         self._placed: dict[Card, tuple[Inventory, Gpu] | str] = {}
         # For each inventory: its devices, and their names by address.
         self._dealt: list[tuple[Inventory, tuple[Gpu, ...], dict[str, str]]] = []
+        self._monitors: list[tuple[Inventory, Monitor]] = []
         self._skipped: dict[str, str] = {}
 
     def offer(self, inventories: Mapping[Resource, Inventory]) -> None:
         """Sets the resources, in the order in which they get to pick."""
         with self._lock:
-            self._inventories, self._placed = inventories, {}
+            self._placed = {}
+            self._inventories = {
+                r: i for r, i in inventories.items() if isinstance(r.source, Selector)
+            }
+            self._monitors = [
+                (i, r.source) for r, i in inventories.items() if isinstance(r.source, Monitor)
+            ]
             self._deal()
             self._publish()
         self._log_skipped()
 
     def update(self, cards: tuple[Card, ...], faults: Faults) -> None:
         with self._lock:
-            changed = cards is not self._cards
-            self._cards, self._faults = cards, faults
+            changed = cards is not self.cards
+            self.cards, self._faults = cards, faults
             if changed:
                 self._deal()
             self._publish()
-        if changed:
+        if changed and self._inventories:
             self._log_skipped()
 
+    def monitored(self, monitor: Monitor) -> list[Gpu]:
+        """The GPUs that are there to be monitored, healthy or not."""
+        with self._lock:
+            return self._monitored(monitor)
+
     def _deal(self) -> None:
-        self._placed = {card: self._placed.get(card) or self._place(card) for card in self._cards}
+        self._placed = {card: self._placed.get(card) or self._place(card) for card in self.cards}
         offered = [each for each in self._placed.values() if not isinstance(each, str)]
         self._dealt = []
         for inventory in self._inventories.values():
@@ -89,12 +105,28 @@ class Gpus:
         resource = place(card, self._inventories)
         if isinstance(resource, str):
             return resource
-        return self._inventories[resource], to_gpu(card, resource, self._host)
+        return self._inventories[resource], to_gpu(card, resource, self._host, self._bypath)
 
     def _publish(self) -> None:
         for inventory, gpus, names in self._dealt:
             faults = {names[key]: value for key, value in self._faults.items() if key in names}
             inventory.publish(Snapshot(gpus, faults))
+        for inventory, monitor in self._monitors:
+            if self._monitored(monitor):
+                inventory.report([Device("all")])
+            elif inventory.snapshot.devices:
+                inventory.report([Device("all", fault="no GPU is left")])
+
+    def _monitored(self, monitor: Monitor) -> list[Gpu]:
+        return [
+            gpu
+            for _, gpus, _ in self._dealt
+            for gpu in gpus
+            if gpu.card.vendor == INTEL
+            and monitor.driver in (None, gpu.card.driver)
+            and not gpu.card.is_npu
+            and all(fault.check != PRESENCE for fault in self._faults.get(gpu.card.address, ()))
+        ]
 
     def _log_skipped(self) -> None:
         logged = self._skipped

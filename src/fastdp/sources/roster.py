@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from fastdp.devscan import Card
 from fastdp.model import Fault, Faults
 
+PRESENCE = "presence"
 LINGER = 300.0  # as long as the kubelet remembers a plugin that went
 
 
@@ -72,7 +73,7 @@ class Roster:
         self._clear(card.address)
 
     def _mark_lost(self, address: str, reason: str, now: float) -> None:
-        self.faults = {**self.faults, address: (Fault("presence", reason, time.time()),)}
+        self.faults = {**self.faults, address: (Fault(PRESENCE, reason, time.time()),)}
         self._expiry[address] = now + LINGER
 
     def _clear(self, address: str) -> None:

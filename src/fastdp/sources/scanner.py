@@ -1,6 +1,7 @@
 """The scanner thread: turns the kernel's events into changes of the roster."""
 
 import logging
+import os
 from collections.abc import Callable
 from time import monotonic
 
@@ -8,7 +9,7 @@ from fastdp.config import Host
 from fastdp.devscan import CREATED, DELETED, MISSED, REMOVED, Card, Tree
 from fastdp.follow import RESCAN_PERIOD
 from fastdp.logs import Complaint
-from fastdp.model import Faults
+from fastdp.model import Error, Faults
 from fastdp.sources.roster import Roster
 from fastdp.watch import POLL_PERIOD, Watcher
 
@@ -24,7 +25,7 @@ class Scanner:
     """Reports once before it is started, so that the first list is complete."""
 
     def __init__(self, host: Host, report: Report) -> None:
-        self._report = report
+        self._report, self._dri = report, f"{host.dev}/dri"
         self._tree = Tree(host.sys, host.dev)
         self._roster = Roster()
         self._scan_at = 0.0
@@ -62,13 +63,28 @@ class Scanner:
             owner = roster.owner(name)
             if card := self._tree.probe(name) or (owner and self._tree.probe(owner.name)):
                 roster.see(card, now)
+                if card.is_vf:  # its PF must be withdrawn in the same breath
+                    self._scan()
                 self._report(roster.cards, roster.faults)
             elif not name.startswith("renderD"):  # that one comes just before its card
                 self._scan_at = now
         self._scan_at = min(self._scan_at, now + SETTLE)
 
     def _scan(self) -> None:
-        self._roster.see_all(self._tree.scan(), monotonic())
+        cards = self._tree.scan()
+        self._roster.see_all(cards, monotonic())
         self._complaint.withdraw()
-        self._scan_at = min(monotonic() + RESCAN_PERIOD, self._roster.next_expiry)
         self._report(self._roster.cards, self._roster.faults)
+        dead = _is_dead_mount(self._dri)
+        if dead and any(card.driver and not card.is_npu for card in cards):
+            raise Error(f"the mount of {self._dri} is dead, and a GPU is back: exiting to renew it")
+        period = POLL_PERIOD if dead else RESCAN_PERIOD
+        self._scan_at = min(monotonic() + period, self._roster.next_expiry)
+
+
+def _is_dead_mount(path: str) -> bool:
+    """/dev/dri is deleted with the last GPU, and a bind mount of it then stays empty for good."""
+    try:
+        return os.stat(path).st_nlink == 0 and os.path.lexists(path)
+    except OSError:
+        return False

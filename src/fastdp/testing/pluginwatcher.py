@@ -36,6 +36,7 @@ class PluginWatcher:
         self._stopped = True
         self._watcher.wake()
         self._thread.join()
+        self._watcher.close()
 
     def _run(self) -> None:
         self._watcher.watch([str(self._directory)])

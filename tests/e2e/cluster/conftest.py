@@ -8,10 +8,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fastdp.testing import FakeTree
 
-from harness import FASTDP, I915, Process, until
+from harness import FASTDP, I915, REPO, Process, until
+
+DAEMONSET = ("-n", "kube-system", "daemonset/fastdp")
 
 
 class Cluster:
@@ -25,6 +28,37 @@ class Cluster:
         self.processes.append(daemon)
         daemon.wait_for_log("the kubelet is listening")
         return daemon
+
+    def manifest(self):
+        return yaml.safe_load((REPO / "deploy/daemonset.yaml").read_text())
+
+    def deploy(self, manifest, *arguments, mounts=()):
+        """Applies a DaemonSet and waits for it. All that is added is the fake sysfs."""
+        pod = manifest["spec"]["template"]["spec"]
+        pod["containers"][0]["args"] += arguments
+        fake = {f"/sys/{part}": f"{self.tree.root}/sys/{part}" for part in ("class", "devices")}
+        for index, (inside, path) in enumerate([*fake.items(), *dict(mounts).items()]):
+            source = {"path": path, "type": "DirectoryOrCreate"}
+            pod["volumes"].append({"name": f"test{index}", "hostPath": source})
+            mount = {"name": f"test{index}", "mountPath": inside, "readOnly": inside in fake}
+            pod["containers"][0]["volumeMounts"].append(mount)
+        self.kubectl("apply", "-f-", manifest=manifest)
+        self.rollout("status")
+
+    def rollout(self, verb):
+        if verb != "status":
+            self.kubectl("rollout", verb, *DAEMONSET)
+        self.kubectl("rollout", "status", *DAEMONSET, "--timeout=120s")
+        self.until(lambda: len(self.plugin_pods()) == 1 and "is listening" in self.plugin_log())
+
+    def plugin_pods(self):
+        return self.get("-n", "kube-system", "pods")["items"]
+
+    def plugin_log(self, *arguments):
+        return self.kubectl("logs", *DAEMONSET, *arguments)
+
+    def undeploy(self):
+        self.kubectl("delete", *DAEMONSET, "--ignore-not-found", "--cascade=foreground")
 
     def kubectl(self, *arguments, manifest=None):
         done = subprocess.run(
@@ -76,14 +110,22 @@ class Cluster:
 
     def close(self):
         self.kubectl("delete", "pods", "--all")
+        if self.plugin_pods():
+            print(self.plugin_log("--ignore-errors"))
+        self.undeploy()
         for process in self.processes:
             process.stop(signal.SIGTERM)
             print(process.log)
 
 
-@pytest.fixture
-def cluster():
+@pytest.fixture(scope="session")
+def lab():
     assert "LAB_NODE_IP" in os.environ, "run this through `make e2e`"
+    subprocess.run(["ctr", "images", "import", REPO / "build/image.tar"], check=True)
+
+
+@pytest.fixture
+def cluster(lab):
     root = Path("/run/tree")
     root.mkdir()
     (root / "dev").symlink_to("/dev")
@@ -91,4 +133,5 @@ def cluster():
     yield cluster
     cluster.close()
     shutil.rmtree(root)
-    shutil.rmtree("/dev/dri", ignore_errors=True)
+    for made in ("/dev/dri", "/var/run/cdi", "/var/lib/fastdp"):
+        shutil.rmtree(made, ignore_errors=True)

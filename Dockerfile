@@ -1,0 +1,29 @@
+# Any Debian 12 or later will do as the base.
+ARG BASE=debian:bookworm-slim
+
+FROM $BASE AS python
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends pci.ids python3 \
+ && rm -rf /var/lib/apt/lists/*
+
+FROM python AS build
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev python3-venv \
+ && rm -rf /var/lib/apt/lists/*
+WORKDIR /src
+COPY pyproject.toml setup.py README.md ./
+COPY csrc csrc
+COPY src src
+# The root is read-only at run time, so byte-code is compiled now. Without time stamps in it, it
+# stays valid however the layers are copied.
+RUN python3 -m venv /opt/fastdp \
+ && /opt/fastdp/bin/pip install --no-cache-dir --no-compile . \
+ && /opt/fastdp/bin/pip uninstall -y pip setuptools \
+ && python3 -m compileall -fq --invalidation-mode unchecked-hash /opt/fastdp/lib
+
+FROM python
+COPY --from=build /opt/fastdp /opt/fastdp
+ENV PATH=/opt/fastdp/bin:$PATH
+ENTRYPOINT ["fastdp"]

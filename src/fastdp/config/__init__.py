@@ -1,0 +1,159 @@
+"""What the daemon is to do, frozen. The flags and the config file become one of these."""
+
+from dataclasses import dataclass, field
+
+from fastdp.model import Mount, Node
+
+DEVICE_PLUGIN_PATH = "/var/lib/kubelet/device-plugins"
+KUBELET_DIR = "/var/lib/kubelet"
+POLICIES = ("none", "balanced", "packed")
+REGISTRATIONS = ("kubelet", "watcher")
+BYPATH_MODES = ("single", "all", "links", "none")
+INTEL, AMD, NVIDIA = 0x8086, 0x1002, 0x10DE
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where the node's files are."""
+
+    prefix: str = ""
+    dev_root: str = ""
+
+    @property
+    def sys(self) -> str:
+        return f"{self.prefix}/sys"
+
+    @property
+    def dev(self) -> str:
+        return self.dev_root or f"{self.prefix}/dev"
+
+    def seen(self, path: str) -> str:
+        """Where this process finds a path of the host."""
+        return self.dev + path[4:] if f"{path}/".startswith("/dev/") else self.said(path)
+
+    def said(self, path: str) -> str:
+        """What replies call a path of the host."""
+        return self.prefix + path if f"{path}/".startswith(("/dev/", "/sys/")) else path
+
+
+@dataclass(frozen=True)
+class KubeletConfig:
+    registration: str = "kubelet"
+    device_plugin_path: str = DEVICE_PLUGIN_PATH
+    root: str = KUBELET_DIR
+
+    @property
+    def registry(self) -> str:
+        return f"{self.root}/plugins_registry"
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Cards that meet every criterion given."""
+
+    driver: str | None = None
+    vendor: int | None = None
+    device_ids: frozenset[int] | None = None
+    addresses: frozenset[str] | None = None
+    exclude: frozenset[str | int] = frozenset()  # addresses and device IDs
+    sriov: str | None = None
+    allow_ids: frozenset[int] | None = None  # these two come from the flags
+    deny_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """One ID that gives every Intel card that is offered, or those on one driver."""
+
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class DummyFile:
+    path: str
+
+
+@dataclass(frozen=True)
+class PathSpec:
+    glob: str
+    mount_path: str = ""
+    is_mount: bool = False
+    permissions: str = "mrw"
+    read_only: bool = False
+    limit: int = 1
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class UsbSpec:
+    vendor: int
+    product: int
+    serial: str | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    count: int = 1
+    paths: tuple[PathSpec, ...] = ()
+    usb: tuple[UsbSpec, ...] = ()
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Device nodes by path or USB identity, as generic-device-plugin describes them."""
+
+    groups: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class Extra:
+    """Added to every container that gets one of a resource's devices."""
+
+    nodes: tuple[Node, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+
+
+Source = Selector | Monitor | DummyFile | Groups
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    source: Source
+    shares: int = 1
+    policy: str = "none"
+    memory: int | None = None  # bytes of VRAM, where the kernel doesn't say
+    extra: Extra | None = None
+    on_demand: bool = False  # registered only once it has a device
+    shares_origin: str = field(default="--shared-dev-num", compare=False)  # for errors
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the flags say of resources that say nothing themselves."""
+
+    shares: int = 1
+    policy: str = "none"
+    domain: str = "squat.ai"
+    allow_ids: frozenset[int] | None = None
+    deny_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Cdi:
+    directory: str
+    render_group: bool
+
+
+@dataclass(frozen=True)
+class Config:
+    resources: tuple[Resource, ...]  # from the flags
+    file: str | None
+    defaults: Defaults
+    host: Host
+    kubelet: KubeletConfig
+    state_dir: str
+    bypath: str
+    cdi: Cdi | None
+    verbosity: int

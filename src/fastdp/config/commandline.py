@@ -1,0 +1,141 @@
+"""What the flags mean together."""
+
+from dataclasses import replace
+from functools import partial
+
+from fastdp import config, limits
+from fastdp.config import (
+    AMD,
+    INTEL,
+    Cdi,
+    Config,
+    Defaults,
+    DummyFile,
+    Host,
+    KubeletConfig,
+    Monitor,
+    Resource,
+    Selector,
+    Source,
+    values,
+)
+from fastdp.config.flags import Flags
+from fastdp.model import Error
+
+_INTEL_DRIVERS = ("i915", "xe")
+_KNOWN_RESOURCES = {
+    "amd.com/gpu": Selector(driver="amdgpu", vendor=AMD),
+    "npu.intel.com/accel": Selector(driver="intel_vpu", vendor=INTEL),
+}
+
+
+def to_config(given: Flags) -> Config:
+    def choice(name: str, choices: tuple[str, ...]) -> str:
+        return given.read(name, partial(values.choice, choices=choices))
+
+    for flag, used in (
+        ("wsl", given.switch("wsl")),
+        ("xpumd-endpoint", given.text("xpumd-endpoint")),
+    ):
+        if used:
+            raise Error(f"--{flag} is unsupported: it needs one of Intel's services")
+    if given.switch("cdi-render-group") and not given.switch("cdi"):
+        raise Error("--cdi-render-group needs --cdi")
+    allow_ids, deny_ids = (given.read(flag, _id_list) for flag in ("allow-ids", "deny-ids"))
+    if allow_ids and deny_ids:
+        raise Error("--allow-ids and --deny-ids cannot be used together")
+    defaults = Defaults(
+        given.read("shared-dev-num", values.number),
+        choice("allocation-policy", config.POLICIES),
+        given.read("domain", _domain),
+        allow_ids or None,
+        deny_ids,
+    )
+    split = choice("monitoring-mode", ("single", "split")) == "split"
+    resources = [*_named(given, defaults), *_devices(given, defaults)]
+    resources += _monitors(split) if given.switch("enable-monitoring") else []
+    names = [resource.name for resource in resources]
+    for name in names:
+        if names.count(name) > 1:
+            raise Error(f"--resource or --device {name!r}: given twice")
+    cdi = Cdi(given.path("cdi-dir"), given.switch("cdi-render-group"))
+    return Config(
+        resources=tuple(resources),
+        file=given.path("config") or None,
+        defaults=defaults,
+        host=Host(given.directory("prefix").rstrip("/"), given.directory("dev-root")),
+        kubelet=KubeletConfig(
+            choice("registration", config.REGISTRATIONS),
+            given.directory("device-plugin-path", may_come_later=True),
+            given.directory("kubelet-dir", may_come_later=True),
+        ),
+        state_dir=given.path("state-dir"),
+        bypath=choice("bypath", config.BYPATH_MODES),
+        cdi=cdi if given.switch("cdi") else None,
+        verbosity=given.read("v", partial(values.number, least=0)),
+    )
+
+
+def _id_list(text: str) -> frozenset[int]:
+    return frozenset(map(values.hardware_id, values.words(text)))
+
+
+def _domain(text: str) -> str:
+    limits.check_resource_name(f"{text}/name")
+    return text
+
+
+def _named(given: Flags, defaults: Defaults) -> list[Resource]:
+    names = [given.read("resource", values.resource_name, each) for each in given.texts("resource")]
+    drivers = [given.read("driver", values.name, each) for each in given.texts("driver")]
+    on_demand = not names
+    sources: list[Source]
+    if dummy := given.path("dummy-devices"):
+        if len(names) != 1 or drivers:
+            raise Error(f"--dummy-devices {dummy}: needs exactly one --resource, and no --driver")
+        sources = [DummyFile(dummy)]
+    elif drivers:
+        if not len(names) == len(drivers) == len(set(drivers)):
+            raise Error(f"--driver {drivers[-1]!r}: give each --resource a --driver of its own")
+        sources = [Selector(driver=driver) for driver in drivers]
+    else:
+        if not (names or given.texts("device") or given.path("config")):
+            names = [f"gpu.intel.com/{driver}" for driver in _INTEL_DRIVERS]
+        sources = [_implied_selector(name) for name in names]
+
+    def filtered(source: Source) -> Source:
+        if isinstance(source, Selector):
+            return replace(source, allow_ids=defaults.allow_ids, deny_ids=defaults.deny_ids)
+        return source
+
+    return [
+        Resource(name, filtered(source), defaults.shares, defaults.policy, on_demand=on_demand)
+        for name, source in zip(names, sources, strict=True)
+    ]
+
+
+def _implied_selector(resource: str) -> Selector:
+    domain, _, name = resource.partition("/")
+    if domain == "gpu.intel.com":
+        return Selector(driver=name, vendor=INTEL)
+    if resource in _KNOWN_RESOURCES:
+        return _KNOWN_RESOURCES[resource]
+    raise Error(f"--resource {resource!r}: say what it offers, with --driver or --dummy-devices")
+
+
+def _devices(given: Flags, defaults: Defaults) -> list[Resource]:
+    if not given.texts("device"):
+        return []
+    from fastdp.config import file  # the default daemon does without PyYAML
+
+    return [file.device_flag(text, defaults) for text in given.texts("device")]
+
+
+def _monitors(split: bool) -> list[Resource]:
+    drivers = (
+        {f"{each}_monitoring": each for each in _INTEL_DRIVERS} if split else {"monitoring": ""}
+    )
+    return [
+        Resource(f"gpu.intel.com/{name}", Monitor(driver or None), on_demand=True)
+        for name, driver in drivers.items()
+    ]

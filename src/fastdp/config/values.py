@@ -1,0 +1,103 @@
+"""Values as people type them, in flags and files alike. Each error quotes the text."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+from fastdp import limits
+from fastdp.config import AMD, INTEL, NVIDIA
+from fastdp.devscan import PCI_ADDRESS
+from fastdp.model import Error
+
+_VENDORS = {"intel": INTEL, "amd": AMD, "nvidia": NVIDIA}
+
+
+def _bad(text: str, expected: str) -> Error:
+    return Error(f"{text[:80]!r}: expected {expected}")
+
+
+def words(text: str) -> list[str]:
+    """The items of a list typed on one line."""
+    return re.findall(r"[^\s,;\"'\[\]]+", text)
+
+
+def name(text: str) -> str:
+    if not re.fullmatch(r"[^\s/]+", text):
+        raise _bad(text, "a name")
+    return text
+
+
+def resource_name(text: str) -> str:
+    limits.check_resource_name(text)
+    return text
+
+
+def number(text: str, least: int = 1) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,30}", text) or int(text) < least:
+        raise _bad(text, f"a whole number, {least} or more")
+    return int(text)
+
+
+def choice(text: str, choices: Sequence[str]) -> str:
+    if text.lower() not in choices:
+        raise _bad(text, f"one of {', '.join(choices)}")
+    return text.lower()
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise _bad(text, "true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def hardware_id(text: str) -> int:
+    """A PCI or USB ID: hexadecimal, as lspci prints it, with or without 0x."""
+    if found := re.fullmatch(r"(?:0[xX])?([0-9a-fA-F]{1,4})", text):
+        return int(found[1], 16)
+    if re.fullmatch(r"[1-6][0-9]{4}", text) and int(text) <= 0xFFFF:
+        return int(text)  # too long for hexadecimal: what a converter to JSON made of 0x9a49
+    raise _bad(text, "a hexadecimal ID like 0x56a0")
+
+
+def vendor(text: str) -> int:
+    return _VENDORS.get(text.lower()) or hardware_id(text)
+
+
+def address(text: str) -> str:
+    """A PCI address, with or without its domain, or a platform device's name."""
+    for spelling in (text.lower(), f"0000:{text.lower()}"):
+        if PCI_ADDRESS.fullmatch(spelling):
+            return spelling
+    if re.fullmatch(r"[0-9a-fA-F:.]*|(card|renderD|accel)\d+|.*[\s/].*", text, re.DOTALL):
+        raise _bad(text, "a bus address like 0000:03:00.0")
+    return text
+
+
+def address_or_id(text: str) -> str | int:
+    try:
+        return hardware_id(text)
+    except Error:
+        return address(text)
+
+
+def size(text: str) -> int:
+    """Bytes, from a quantity like 16Gi, 16 GiB or 1.5G."""
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(I?))?B?", text.upper())
+    if found:
+        power = " KMGT".index(found[2] or " ")
+        value = int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+        if value >= 1 << 20:  # anything less has lost its unit
+            return value
+    raise _bad(text, "a size like 16Gi")
+
+
+def path(text: str) -> str:
+    if not text.startswith("/") or not text.isprintable():
+        raise _bad(text, "an absolute path")
+    return text
+
+
+def permissions(text: str) -> str:
+    if not re.fullmatch(r"[rwm]{1,3}", text.lower()):
+        raise _bad(text, "letters out of rwm")
+    return text.lower()

@@ -1,0 +1,1 @@
+"""What a container gets besides its devices' own nodes, and the files on the host behind that."""

@@ -1,0 +1,78 @@
+"""`fastdp list`: every device on the node, and what the flags would do with it."""
+
+import json
+from typing import Any
+
+from fastdp.config import Config, Host, Resource
+from fastdp.devscan import Card, Tree
+from fastdp.logs import one_line
+from fastdp.sources import facts
+from fastdp.sources.survey import Placement, survey
+
+_HEADINGS = ("NAME", "ADDRESS", "MODEL", "DRIVER", "NODES", "NUMA", "VRAM", "RESOURCE")
+
+
+def run(config: Config, as_json: bool) -> None:
+    resources, host = config.resources, config.host
+    if config.file:
+        from fastdp.config import file
+
+        resources = file.resources(file.read(config.file), config.file, config)
+    models = facts.Models(host)
+    placements = survey(resources, Tree(host.sys, host.dev).scan(), host)
+    records = [_record(placement, host, models) for placement in placements]
+    if as_json:
+        print(json.dumps({"devices": records}, indent=2))
+    elif records:
+        print(_table([_HEADINGS, *map(_row, records)]))
+    else:
+        print(f"No devices: {host.sys}/class/drm has no card, and no resource found anything else.")
+
+
+def _record(placement: Placement, host: Host, models: facts.Models) -> dict[str, Any]:
+    device, placed = placement
+    resource = placed if isinstance(placed, Resource) else None
+    record: dict[str, Any] = {"name": device.name}
+    record |= dict.fromkeys(("address", "vendor", "device_id", "model", "driver", "vram_bytes"))
+    if isinstance(device, Card):
+        nodes = [host.said(f"/dev/{device.folder}/{node.name}") for node in device.nodes]
+        record |= {
+            "address": device.address,
+            "vendor": _hex(device.vendor),
+            "device_id": _hex(device.device_id),
+            "model": models.name(device),
+            "driver": device.driver,
+            "vram_bytes": facts.vram(device, host) or (resource and resource.memory),
+        }
+    else:
+        nodes = [node.host_path for node in device.nodes]
+    return record | {
+        "nodes": nodes,
+        "numa_node": device.numa_node,
+        "resource": resource and resource.name,
+        "skipped": None if resource else placed,
+    }
+
+
+def _hex(number: int | None) -> str | None:
+    return None if number is None else f"0x{number:04x}"
+
+
+def _row(record: dict[str, Any]) -> tuple[object, ...]:
+    vram = record["vram_bytes"]
+    return (
+        record["name"].partition("+")[0] if record["nodes"] else record["name"],
+        record["address"],
+        record["model"] or (record["device_id"] and f"{record['vendor']}:{record['device_id']}"),
+        record["driver"],
+        ",".join(node.rpartition("/")[2] for node in record["nodes"]) or None,
+        record["numa_node"],
+        f"{vram / 2**30:.4g}Gi" if vram else record["address"] and "unknown",
+        record["resource"] or f"skipped: {record['skipped']}",
+    )
+
+
+def _table(rows: list[tuple[object, ...]]) -> str:
+    cells = [["-" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

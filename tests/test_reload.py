@@ -1,0 +1,136 @@
+"""Editing the config file under the running daemon."""
+
+import psutil
+import pytest
+
+from harness import healthy, listed, refusal, until
+
+A, B = "example.com/a", "example.com/b"
+
+
+def resources(*lines):
+    return "resources:\n" + "".join(f"- {{name: example.com/{line}}}\n" for line in lines)
+
+
+FIRST = "a, drm: {addresses: [03:00.0]}, shares: 2"
+SECOND = "b, drm: {addresses: [04:00.0]}"
+
+
+@pytest.fixture
+def daemon(node):
+    node.tree.plug(), node.tree.plug()
+    daemon = node.start("--config", node.configure(resources(FIRST)))
+    node.kubelet.wait_for(A, healthy("card0-0", "card0-1"))
+    return daemon
+
+
+def test_resources_come_and_go_without_disturbing_others(node, daemon):
+    node.configure(resources(SECOND, FIRST))
+    node.kubelet.wait_for(B, listed({"card1-0": True}))
+    node.configure(resources(FIRST))
+    daemon.wait_for_log("applied", 2)
+    assert len(node.sockets()) == 1
+    node.configure(resources(FIRST, SECOND + ", shares: 2"))
+    node.kubelet.wait_for(B, healthy("card1-0", "card1-1"))
+    assert len(node.kubelet.lists(A)) == daemon.log.count(f"{A}: registered") == 1
+
+
+def test_a_changed_resource_keeps_its_stream(node, daemon):
+    node.configure(resources("a, drm: , shares: 3, policy: packed, extra: {env: {X: y}}"))
+    daemon.wait_for_log("applied")
+    node.kubelet.wait_for(A, lambda devices: len(devices.healthy) == 6)
+    assert node.kubelet.prefer(A, 2) == ["card0-0", "card0-1"]
+    assert node.kubelet.allocate(A, ["card1-2"]).env["X"] == "y"
+    assert daemon.log.count("registered") == 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        ("resources: [", "config.yaml:1: not YAML"),
+        (resources(FIRST, "b, dummy: missing.json"), "missing.json: No such file"),
+        (resources("a, drm: , shares: 999999"), "config.yaml:2: shares 999999"),
+        (resources("b, drm: , shares: 2", FIRST), f"move card0 from {A} to {B}"),
+        (resources("b, groups: {paths: {path: /dev/dri/renderD128}}"), f"from {A} to {B}"),
+        (resources("a, drm: "), "from 2 to 1, and a pod may hold it: drain and restart"),
+    ],
+)
+def test_a_bad_edit_keeps_the_last_good_config(node, daemon, edit, complaint):
+    node.configure(edit)
+    daemon.wait_for_log(complaint)
+    assert node.kubelet.allocate(A, ["card0-1"]).nodes
+    assert len(node.sockets()) == 1
+    node.configure(resources(FIRST, SECOND))
+    node.kubelet.wait_for(B, healthy("card1-0"))
+    assert len(node.kubelet.lists(A)) == 1
+
+
+def test_two_edits_cannot_move_a_device_either(node, daemon):
+    node.configure(resources(SECOND))
+    node.kubelet.wait_for(B)
+    node.configure(resources("b, drm: , shares: 2"))
+    daemon.wait_for_log("drain and restart")
+    assert [each.health for each in node.kubelet.lists(B)] == [{"card1-0": True}]
+
+
+def test_a_gpu_plugged_since_the_start_is_protected_too(node):
+    daemon = node.start("--config", node.configure(resources("a, drm: ")))
+    node.kubelet.wait_for(A)
+    node.tree.plug()
+    node.kubelet.wait_for(A, healthy("card0-0"))
+    node.configure(resources("b, drm: "))
+    daemon.wait_for_log("drain and restart")
+
+
+def test_path_devices_keep_their_terms(node):
+    node.touch("/dev/x", "/dev/y")
+
+    def group(count, paths):
+        return node.configure(resources(f"a, groups: {{count: {count}, paths: {paths}}}"))
+
+    daemon = node.start("--config", group(2, "{path: /dev/x}"))
+    node.kubelet.wait_for(A)
+    group(1, "{path: /dev/x}")
+    daemon.wait_for_log("lower the shares of /dev/x")
+    group(2, "[{path: /dev/x}, {path: /dev/y}]")
+    daemon.wait_for_log("other IDs")
+    group(3, "{path: /dev/x}")
+    node.kubelet.wait_for(A, lambda devices: len(devices.healthy) == 3)
+
+
+def test_a_configmap_swap_with_its_dummy_file(node, tmp_path):
+    def swap(name, shares):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "c.yaml").write_text(resources(f"a, dummy: d.json, shares: {shares}"))
+        (tmp_path / name / "d.json").write_text(f'[{{"name": "{name}"}}]')
+        (tmp_path / "..tmp").symlink_to(name)
+        (tmp_path / "..tmp").rename(tmp_path / "..data")
+
+    swap("one", 1)
+    for name in ("c.yaml", "d.json"):
+        (tmp_path / name).symlink_to(f"..data/{name}")
+    node.start("--config", tmp_path / "c.yaml")
+    node.kubelet.wait_for(A, healthy("one"))
+    swap("two", 2)
+    node.kubelet.wait_for(A, healthy("two-0", "two-1"))
+
+
+def test_edits_leak_nothing(node, daemon):
+    def edit(times):
+        for lines in [[FIRST, "b, groups: {paths: {path: /dev/x}}"], [FIRST]] * times:
+            applied = daemon.log.count("applied")
+            node.configure(resources(*lines))
+            daemon.wait_for_log("applied", applied + 1)
+
+    process = psutil.Process(daemon.pid)
+    edit(2)
+    threads, fds = process.num_threads(), process.num_fds()
+    edit(20)
+    until(lambda: process.num_threads() <= threads + 4 and process.num_fds() <= fds + 4)
+
+
+def test_a_bad_file_at_start_is_one_line(node):
+    path = node.configure(resources("a, drn: "))
+    assert refusal(*node.flags(), "--config", path) == (
+        f"fastdp: {path}:2: unknown key 'drn'; did you mean 'drm'?"
+    )
