@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CSRC := $(wildcard csrc/*.c csrc/*.h)
-C_TESTS := $(addprefix tests/test_,devscan.py watch.py hotplug.py)
+C_TESTS := $(addprefix tests/test_,devscan.py watch.py hotplug.py health_pushed.py)
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 
-.PHONY: demo test lint sanitize packaging bench e2e protos clean
+.PHONY: demo test lint sanitize fuzz packaging bench e2e protos clean
 
 demo: .venv/installed
 	@$(BIN)/fastdp demo
@@ -32,6 +32,14 @@ sanitize: .venv/installed
 	  $(BIN)/pip install --quiet --no-deps --target build/sanitize .
 	PYTHONPATH=$(CURDIR)/build/sanitize LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q $(C_TESTS)
+
+# The parsers under libFuzzer, ASan and UBSan. ARGS replaces the default of a minute.
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang $(SANITIZE) -fsanitize=fuzzer -O1 -Wall -Wextra -Werror -Icsrc \
+	  tests/fuzz/parse.c csrc/parse.c -o build/fuzz/parse
+	cd build/fuzz && ./parse -dict=../../tests/fuzz/parse.dict -max_len=2048 -len_control=0 \
+	  -verbosity=0 -print_final_stats=1 $(or $(ARGS),-max_total_time=60 corpus)
 
 packaging: .venv/installed
 	tests/packaging.sh

@@ -1,5 +1,6 @@
 """The daemon, in its own process, as the kubelet sees it."""
 
+import os
 import time
 from time import perf_counter
 
@@ -42,6 +43,10 @@ def time_to_list(node, action, resource=I915):
 
 def serve(node, *flags):
     gpus = [node.tree.plug(numa_node=index % 2) for index in range(GPUS)]
+    for gpu in gpus:  # what the health poll reads
+        (gpu.sysfs / "config").write_bytes(bytes(64))
+        (gpu.sysfs / "power").mkdir()
+        (gpu.sysfs / "power/runtime_status").write_text("active\n")
     daemon = node.start(*flags)
     node.kubelet.wait_for(I915)
     return gpus, daemon
@@ -60,6 +65,26 @@ def test_node_unlinked(node, bench, shares):
 
     medians = bench.compare(lose, empty_rpc(node))
     bench.ratio(f"node unlinked -> list, {GPUS * shares} IDs, / RPC", medians, at_most=1.5)
+
+
+@pytest.mark.parametrize("blocked", [False, True], ids=["idle", "read-blocked"])
+def test_uevent(node, uevents, bench, blocked):
+    gpus = [node.tree.plug() for _ in range(GPUS)]
+    if blocked:
+        os.mkfifo(gpus[0].sysfs / "config")
+    node.start("--health-period", "1s", under=uevents.inside)
+    node.kubelet.wait_for(I915)
+    gpu = gpus[3]
+
+    def wedge():
+        sent = uevents.about_card("change", gpu, "WEDGED=rebind")
+        received = node.kubelet.wait_for(I915, lambda devices: devices.received > sent).received
+        gpu.nodes[0].unlink(), gpu.nodes[0].touch()
+        node.kubelet.wait_for(I915, lambda devices: len(devices.healthy) == GPUS)
+        return received - sent
+
+    measure = f"wedge uevent -> list{', a read blocked' * blocked}, / RPC"
+    bench.ratio(measure, bench.compare(wedge, empty_rpc(node)), at_most=1.5)
 
 
 def test_path_device_unlinked(node, bench):

@@ -44,13 +44,20 @@ enum devscan_kind {
 	DEVSCAN_MISSED,	 /* a queue overflowed */
 	DEVSCAN_WOKEN,	 /* by devscan_wake */
 	DEVSCAN_REMOVED, /* uevent: the device at the devpath `name` is going */
-	DEVSCAN_UPDATED, /* uevent: anything else about it */
+	DEVSCAN_UPDATED, /* uevent: anything else about it, bar the signals of health: */
+	DEVSCAN_WEDGED,	 /* `detail` lists the ways to recover it */
+	DEVSCAN_RESET_BEGUN,
+	DEVSCAN_RESET_DONE,
+	DEVSCAN_AER_BEGUN,
+	DEVSCAN_AER_FAILED,
+	DEVSCAN_AER_DONE,
 };
 
 struct devscan_event {
 	enum devscan_kind kind;
 	int watch;
 	char name[1024];
+	char detail[64];
 };
 
 enum devscan_interest {

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -48,6 +49,27 @@ static bool is(const char *value, const char *wanted)
 	return value && strcmp(value, wanted) == 0;
 }
 
+static enum devscan_kind kind_of_change(const char *message, size_t size, const char *wedged)
+{
+	static const struct {
+		const char *key, *value;
+		enum devscan_kind kind;
+	} signals[] = {
+		{"ERROR=", "1", DEVSCAN_RESET_BEGUN},
+		{"RESET=", "1", DEVSCAN_RESET_BEGUN},
+		{"ERROR=", "0", DEVSCAN_RESET_DONE},
+		{"ERROR_EVENT=", "BEGIN_RECOVERY", DEVSCAN_AER_BEGUN},
+		{"ERROR_EVENT=", "FAILED_RECOVERY", DEVSCAN_AER_FAILED},
+		{"ERROR_EVENT=", "SUCCESSFUL_RECOVERY", DEVSCAN_AER_DONE},
+	};
+	if (wedged && !is(wedged, "none")) /* "none": the driver has recovered it already */
+		return DEVSCAN_WEDGED;
+	for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++)
+		if (is(field(message, size, signals[i].key), signals[i].value))
+			return signals[i].kind;
+	return DEVSCAN_UPDATED;
+}
+
 bool devscan_parse_uevent(const char *message, size_t size, struct devscan_event *event)
 {
 	if (!size || message[size - 1] != '\0')
@@ -59,9 +81,16 @@ bool devscan_parse_uevent(const char *message, size_t size, struct devscan_event
 	if (!is(subsystem, "drm") && !is(subsystem, "accel") && !is(subsystem, "pci"))
 		return false;
 
-	/* A write to a sysfs uevent file announces a removal that did not happen. */
-	bool removed = strncmp(message, "remove@", 7) == 0 && !field(message, size, "SYNTH_UUID=");
-	event->kind = removed ? DEVSCAN_REMOVED : DEVSCAN_UPDATED;
+	const char *wedged = field(message, size, "WEDGED=");
+	if (field(message, size, "SYNTH_UUID=")) /* written to a uevent file: nothing happened */
+		event->kind = DEVSCAN_UPDATED;
+	else if (strncmp(message, "remove@", 7) == 0)
+		event->kind = DEVSCAN_REMOVED;
+	else if (strncmp(message, "change@", 7) == 0)
+		event->kind = kind_of_change(message, size, wedged);
+	else
+		event->kind = DEVSCAN_UPDATED;
+	snprintf(event->detail, sizeof event->detail, "%s", wedged ? wedged : "");
 	event->watch = -1;
 	strcpy(event->name, at + 1);
 	return true;

@@ -1,4 +1,4 @@
-"""Sends each line of stdin as a uevent. Run it in a private user and network namespace.
+"""Sends each line of stdin as a uevent. Run it in private namespaces, or in the emulated guest.
 
 A line is `kernel` or `process`, then the uevent's strings. For `kernel`, the kernel relays the
 message as its own; `process` multicasts it directly, as an impostor would.

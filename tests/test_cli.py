@@ -46,6 +46,13 @@ from harness import I915, REPO, healthy, refusal, run
         ("--flagfile=/bin/sh", "unknown flag --flagfile"),
         ("--device-plugin-path=", "--device-plugin-path ''"),
         ("--kubelet-dir /dev/null", "--kubelet-dir /dev/null"),
+        ("--health-period 0", "--health-period '0'"),
+        ("--health-hold-down soon", "--health-hold-down 'soon'"),
+        ("--disable-checks bus,heat", "--disable-checks 'heat'"),
+        ("-temp-limit hot", "--temp-limit 'hot'"),
+        ("cordon", "needs a DEVICE"),
+        ("cordon card0", "no GPU 'card0'"),
+        ("uncordon ../../x", "no GPU '../../x'"),
         ("dmeo", "'dmeo'"),
     ],
 )

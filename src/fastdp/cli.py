@@ -55,6 +55,16 @@ def _run(arguments: list[str]) -> None:
             from fastdp import listing
 
             listing.run(to_config(given), given.switch("json"))
+        case ["cordon", device]:
+            from fastdp.cordon import cordon
+
+            cordon(to_config(given), device, given.text("reason"))
+        case ["uncordon", device]:
+            from fastdp.cordon import uncordon
+
+            uncordon(to_config(given), device)
+        case ["cordon" | "uncordon" as command]:
+            raise Error(f"{command} needs a DEVICE: a bus address, or a name like card0")
         case ["demo"]:
             from fastdp import demo
 

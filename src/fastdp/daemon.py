@@ -20,6 +20,10 @@ from fastdp.config import (
 from fastdp.deviceplugin.service import Granter
 from fastdp.follow import DeviceFollower, Follower
 from fastdp.grants.gpu import GpuGranter, monitoring_grant
+from fastdp.health.cordons import Cordons
+from fastdp.health.ledger import Ledger
+from fastdp.health.poller import Poller
+from fastdp.health.wedges import Wedges
 from fastdp.inventory import EMPTY, Inventory
 from fastdp.journal import Journal
 from fastdp.model import Device, Error, Grant
@@ -78,7 +82,7 @@ class _Daemon:
     def __init__(self, config: Config, supervisor: Supervisor, journal: Journal) -> None:
         self._config, self._supervisor, self._journal = config, supervisor, journal
         self._gpus = Gpus(config.host, config.bypath)
-        self._scanner: Scanner | None = None
+        self._scanning = False
         self._promises = Promises(config.host)
         self._resources: Sequence[Resource] = ()
         self._offers: dict[str, Offer] = {}
@@ -87,10 +91,8 @@ class _Daemon:
     def apply(self, resources: Sequence[Resource]) -> None:
         """Raises Error, having changed nothing, if they are unusable or unsafe."""
         config = self._config
-        if not self._scanner and any(isinstance(each.source, Selector) for each in resources):
-            self._scanner = self._supervisor.start(
-                "scanner", Scanner(config.host, self._gpus.update)
-            )
+        if not self._scanning and any(isinstance(each.source, Selector) for each in resources):
+            self._start_scanning()
         self._check(resources)
         offers = {
             name: self._offers.get(name) or Offer(name, config.kubelet, self._supervisor)
@@ -115,6 +117,19 @@ class _Daemon:
             self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
         for resource, granter in granters.items():
             self._serve(resource, offers[resource.name], granter)
+
+    def _start_scanning(self) -> None:
+        """Each part reports once as it is made, so the first list has every card and fault."""
+        config, supervisor = self._config, self._supervisor
+        ledger = Ledger(config.health, Wedges(config.state_dir, config.host), self._gpus.update)
+        if "cordon" in config.health.checks:
+            cordons = Cordons(config.state_dir)
+            supervisor.start(
+                "cordons", Follower(cordons.paths, lambda: ledger.cordon(cordons.read()))
+            )
+        supervisor.start("scanner", Scanner(config.host, ledger))
+        supervisor.start("health", Poller(ledger, config.host.sys, config.health, supervisor.spawn))
+        self._scanning = True
 
     def _check(self, resources: Sequence[Resource]) -> None:
         def placed(resources: Sequence[Resource]) -> list[Placement]:

@@ -15,6 +15,13 @@ MISSED: int = lib.DEVSCAN_MISSED
 WOKEN: int = lib.DEVSCAN_WOKEN
 REMOVED: int = lib.DEVSCAN_REMOVED
 UPDATED: int = lib.DEVSCAN_UPDATED
+WEDGED: int = lib.DEVSCAN_WEDGED
+RESET_BEGUN: int = lib.DEVSCAN_RESET_BEGUN
+RESET_DONE: int = lib.DEVSCAN_RESET_DONE
+AER_BEGUN: int = lib.DEVSCAN_AER_BEGUN
+AER_FAILED: int = lib.DEVSCAN_AER_FAILED
+AER_DONE: int = lib.DEVSCAN_AER_DONE
+SIGNALS = frozenset({WEDGED, RESET_BEGUN, RESET_DONE, AER_BEGUN, AER_FAILED, AER_DONE})
 
 ENTRIES: int = lib.DEVSCAN_ENTRIES
 ATTRIBUTES: int = lib.DEVSCAN_ATTRIBUTES
@@ -48,6 +55,11 @@ class Card(NamedTuple):
     @property
     def is_npu(self) -> bool:
         return self.name.startswith("accel")
+
+    @property
+    def binding(self) -> object:
+        """Differs once the driver has been bound again, which makes the card's node anew."""
+        return self.address, self.nodes[0].birth
 
     @property
     def folder(self) -> str:
@@ -143,6 +155,10 @@ class Waiter:
             return event.kind, event.watch, _text(self._name)
         _check(result)
         return None
+
+    def detail(self) -> str:
+        """Of the last uevent."""
+        return _text(self._event.detail)
 
     def wake(self) -> None:
         if waiter := self._waiter:  # this reference keeps it alive, should `close` come now

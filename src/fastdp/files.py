@@ -29,8 +29,11 @@ def read_text(path: str, limit: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_atomically(path: str, text: str) -> None:
-    """Readers see the old text or the new, even after a crash. An equal file is left alone."""
+def write_atomically(path: str, text: str, *, durable: bool = True) -> None:
+    """Readers see the old text or the new; if durable, even after a power cut.
+
+    An equal file is left alone.
+    """
     data = text.encode()
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if file.read(len(data) + 1) == data:
@@ -41,8 +44,9 @@ def write_atomically(path: str, text: str) -> None:
     try:
         with open(passing, "xb") as new:
             new.write(data)
-            new.flush()
-            os.fsync(new.fileno())
+            if durable:
+                new.flush()
+                os.fsync(new.fileno())
         os.rename(passing, path)
     except OSError:
         with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastdp.config import Config, Host, Resource
 from fastdp.devscan import Card, Tree
+from fastdp.health.cordons import Cordons
 from fastdp.logs import one_line
 from fastdp.sources import facts
 from fastdp.sources.survey import Placement, survey
@@ -21,6 +22,11 @@ def run(config: Config, as_json: bool) -> None:
     models = facts.Models(host)
     placements = survey(resources, Tree(host.sys, host.dev).scan(), host)
     records = [_record(placement, host, models) for placement in placements]
+    cordons = Cordons(config.state_dir).read()
+    for record in records:
+        record["cordon"] = (
+            cordons[record["address"]].reason if record["address"] in cordons else None
+        )
     if as_json:
         print(json.dumps({"devices": records}, indent=2))
     elif records:
@@ -59,7 +65,7 @@ def _hex(number: int | None) -> str | None:
 
 
 def _row(record: dict[str, Any]) -> tuple[object, ...]:
-    vram = record["vram_bytes"]
+    vram, place = record["vram_bytes"], record["resource"] or f"skipped: {record['skipped']}"
     return (
         record["name"].partition("+")[0] if record["nodes"] else record["name"],
         record["address"],
@@ -68,7 +74,7 @@ def _row(record: dict[str, Any]) -> tuple[object, ...]:
         ",".join(node.rpartition("/")[2] for node in record["nodes"]) or None,
         record["numa_node"],
         f"{vram / 2**30:.4g}Gi" if vram else record["address"] and "unknown",
-        record["resource"] or f"skipped: {record['skipped']}",
+        f"{place} ({record['cordon']})" if record["cordon"] else place,
     )
 
 

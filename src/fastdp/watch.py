@@ -29,6 +29,7 @@ class Watcher:
     def __init__(self, *, uevents: bool = False, attributes: bool = False) -> None:
         self._waiter = devscan.Waiter()
         self.wake, self.close = self._waiter.wake, self._waiter.close
+        self.detail = self._waiter.detail
         self._interest = devscan.ATTRIBUTES if attributes else devscan.ENTRIES
         self._paths: list[str] = []
         self._targets: set[int] = set()

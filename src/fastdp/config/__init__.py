@@ -9,6 +9,7 @@ KUBELET_DIR = "/var/lib/kubelet"
 POLICIES = ("none", "balanced", "packed")
 REGISTRATIONS = ("kubelet", "watcher")
 BYPATH_MODES = ("single", "all", "links", "none")
+CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature", "cordon")
 INTEL, AMD, NVIDIA = 0x8086, 0x1002, 0x10DE
 
 
@@ -147,12 +148,23 @@ class Cdi:
 
 
 @dataclass(frozen=True)
+class HealthConfig:
+    checks: frozenset[str]
+    period: float  # seconds
+    hold_down: float
+    temp_limit: int  # degrees Celsius
+    gpu_temp_limit: int
+    memory_temp_limit: int
+
+
+@dataclass(frozen=True)
 class Config:
     resources: tuple[Resource, ...]  # from the flags
     file: str | None
     defaults: Defaults
     host: Host
     kubelet: KubeletConfig
+    health: HealthConfig
     state_dir: str
     bypath: str
     cdi: Cdi | None

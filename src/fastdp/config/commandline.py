@@ -11,6 +11,7 @@ from fastdp.config import (
     Config,
     Defaults,
     DummyFile,
+    HealthConfig,
     Host,
     KubeletConfig,
     Monitor,
@@ -69,10 +70,28 @@ def to_config(given: Flags) -> Config:
             given.directory("device-plugin-path", may_come_later=True),
             given.directory("kubelet-dir", may_come_later=True),
         ),
+        health=_health(given),
         state_dir=given.path("state-dir"),
         bypath=choice("bypath", config.BYPATH_MODES),
         cdi=cdi if given.switch("cdi") else None,
         verbosity=given.read("v", partial(values.number, least=0)),
+    )
+
+
+def _health(given: Flags) -> HealthConfig:
+    def checks(text: str) -> set[str]:
+        return {values.choice(word, config.CHECKS) for word in values.words(text)}
+
+    disabled = given.read("disable-checks", checks)
+    if not given.switch("health-management"):
+        disabled.add("temperature")
+    return HealthConfig(
+        checks=frozenset(config.CHECKS) - disabled,
+        period=given.read("health-period", partial(values.seconds, least=0.01)),
+        hold_down=given.read("health-hold-down", values.seconds),
+        temp_limit=given.read("temp-limit", values.number),
+        gpu_temp_limit=given.read("gpu-temp-limit", values.number),
+        memory_temp_limit=given.read("memory-temp-limit", values.number),
     )
 
 

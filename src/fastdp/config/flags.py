@@ -25,6 +25,8 @@ fastdp gives Kubernetes pods their GPUs.
 
   fastdp [flags]                  serve the kubelet
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
+  fastdp cordon DEVICE [--reason TEXT]
+  fastdp uncordon DEVICE          take a GPU out of service, and put it back
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 
@@ -48,6 +50,15 @@ _GROUPS = {
         Flag("cdi", "", "give GPUs through CDI specs"),
         Flag("cdi-render-group", "", "with --cdi, let non-root pods open their GPU"),
     ],
+    "Health": [
+        Flag("health-period", "TIME", "between polls", "5s"),
+        Flag("health-hold-down", "TIME", "how long a polled fault must be gone to clear", "15s"),
+        Flag("disable-checks", "LIST", ",".join(config.CHECKS)),
+        Flag("health-management", "", "check temperatures too"),
+        Flag("temp-limit", "C", "for every sensor", "100"),
+        Flag("gpu-temp-limit", "C", "for the GPU's own", "100"),
+        Flag("memory-temp-limit", "C", "for its memory's", "100"),
+    ],
     "Where things are": [
         Flag("registration", "MODE", " or ".join(config.REGISTRATIONS), "kubelet"),
         Flag("device-plugin-path", "DIR", "of kubelet.sock", config.DEVICE_PLUGIN_PATH),
@@ -66,6 +77,7 @@ _GROUPS = {
 
 _UNLISTED = [
     Flag("json", "", "for commands that print"),
+    Flag("reason", "TEXT", "for cordon"),
     Flag("wsl", "", "Intel's; refused"),
     Flag("xpumd-endpoint", "PATH", "Intel's; refused"),
     Flag("logtostderr", "", "klog's; ignored"),

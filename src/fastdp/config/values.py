@@ -91,6 +91,14 @@ def size(text: str) -> int:
     raise _bad(text, "a size like 16Gi")
 
 
+def seconds(text: str, least: float = 0) -> float:
+    """From 5, 5s, 500ms or 2m."""
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|)", text.lower())
+    if found and (value := float(found[1]) * {"ms": 0.001, "m": 60}.get(found[2], 1)) >= least:
+        return value
+    raise _bad(text, f"a time like 5s or 500ms, {least:g}s or more")
+
+
 def path(text: str) -> str:
     if not text.startswith("/") or not text.isprintable():
         raise _bad(text, "an absolute path")

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
 from fastdp.config import Host
-from fastdp.devscan import CREATED, DELETED, MISSED, REMOVED, Card, Tree
+from fastdp.devscan import CREATED, DELETED, MISSED, REMOVED, SIGNALS, Card, Tree
 from fastdp.follow import RESCAN_PERIOD
 from fastdp.logs import Complaint
 from fastdp.model import Error, Faults
@@ -17,15 +17,20 @@ log = logging.getLogger(__name__)
 
 SETTLE = 0.1  # from an event to the full scan that checks what we made of it
 
-Report = Callable[[tuple[Card, ...], Faults], None]
-"""Takes every listed card, and their faults by address."""
+
+class Listener(Protocol):
+    def update(self, cards: tuple[Card, ...], lost: Faults) -> None:
+        """Every listed card, and by address those that have vanished."""
+
+    def signal(self, card: Card, signal: int, detail: str) -> None:
+        """A uevent that bears on the card's health."""
 
 
 class Scanner:
     """Reports once before it is started, so that the first list is complete."""
 
-    def __init__(self, host: Host, report: Report) -> None:
-        self._report, self._dri = report, f"{host.dev}/dri"
+    def __init__(self, host: Host, listener: Listener) -> None:
+        self._listener, self._dri = listener, f"{host.dev}/dri"
         self._tree = Tree(host.sys, host.dev)
         self._roster = Roster()
         self._scan_at = 0.0
@@ -56,7 +61,16 @@ class Scanner:
         if kind in (DELETED, REMOVED):
             # Believe the event: sysfs lags behind it, and reading a dying GPU can block.
             if roster.lose(name, now):
-                self._report(roster.cards, roster.faults)
+                self._report()
+            if kind == REMOVED and (owner := roster.owner(name)):
+                self._listener.signal(owner, kind, "")
+        elif kind in SIGNALS:
+            owner = roster.owner(name)
+            if not owner or owner.address in roster.faults or self._scan_at <= now:
+                self._scan()  # it may be about a card that we have yet to see
+                owner = roster.owner(name)
+            if owner:
+                self._listener.signal(owner, kind, self._watcher.detail())
         elif kind == MISSED:
             self._scan_at = now
         elif kind == CREATED:
@@ -65,16 +79,19 @@ class Scanner:
                 roster.see(card, now)
                 if card.is_vf:  # its PF must be withdrawn in the same breath
                     self._scan()
-                self._report(roster.cards, roster.faults)
+                self._report()
             elif not name.startswith("renderD"):  # that one comes just before its card
                 self._scan_at = now
         self._scan_at = min(self._scan_at, now + SETTLE)
+
+    def _report(self) -> None:
+        self._listener.update(self._roster.cards, self._roster.faults)
 
     def _scan(self) -> None:
         cards = self._tree.scan()
         self._roster.see_all(cards, monotonic())
         self._complaint.withdraw()
-        self._report(self._roster.cards, self._roster.faults)
+        self._report()
         dead = _is_dead_mount(self._dri)
         if dead and any(card.driver and not card.is_npu for card in cards):
             raise Error(f"the mount of {self._dri} is dead, and a GPU is back: exiting to renew it")

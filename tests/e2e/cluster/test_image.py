@@ -154,7 +154,10 @@ def test_cdi_survives_wiped_specs_and_new_numbers(cluster):
     cluster.tree.unplug(gpu)
     cluster.tree.plug(render=133)
     cluster.deploy(cluster.manifest(), "--cdi", mounts=mounts)
-    cluster.sh("pod", "kill 1")  # the kubelet restarts it with the old Allocate reply
+    container = cluster.pod("pod")["containerStatuses"][0]["containerID"].partition("//")[2]
+    subprocess.run(
+        ["ctr", "tasks", "kill", container], check=True
+    )  # it restarts with the old reply
     cluster.until(lambda: cluster.pod("pod")["containerStatuses"][0]["restartCount"] == 1)
     cluster.until(lambda: cluster.pod("pod")["containerStatuses"][0]["ready"])
     assert cluster.sh("pod", "echo /dev/dri/r* $FASTDP_RENDER_NODES").split() == 2 * [

@@ -1,11 +1,13 @@
 """These tests run inside lab/vm.sh. They break real devices, so they refuse to run elsewhere."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from harness import FASTDP, Node, until
+from harness import FASTDP, REPO, Node, until
 
 
 class Guest(Node):
@@ -15,10 +17,12 @@ class Guest(Node):
 
     def start(self, *arguments):
         flags = ["--resource", self.resource, "--driver", "virtio-pci", *arguments]
+        flags += ["--state-dir", self.kubelet.root / "state"]
         daemon = self.spawn(
             [*FASTDP, "--device-plugin-path", self.kubelet.device_plugin_path, *flags]
         )
-        self.kubelet.wait_for(self.resource, timeout=120)
+        until(lambda: "is listening" in daemon.log, timeout=120)
+        self.kubelet.wait_for(self.resource)
         return daemon
 
     def sysfs(self, address):
@@ -36,6 +40,10 @@ class Guest(Node):
 
     def bind(self, address):
         (self.driver / "bind").write_text(address)
+
+    def relay(self, uevent):
+        command = [sys.executable, REPO / "tests/relay.py"]
+        subprocess.run(command, input=f"kernel {uevent}\n", text=True, check=True)
 
     def wait_for(self, health):
         self.kubelet.wait_for(self.resource, lambda devices: devices.health == health)

@@ -1,0 +1,1 @@
+"""Whether a GPU works, and why not: signals in, faults out."""

@@ -1,0 +1,79 @@
+"""The health thread: polls every card's sensors, and ends verdicts whose time is up."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+from fastdp.config import HealthConfig
+from fastdp.health.ledger import Ledger
+from fastdp.health.sensors import Sensors
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 0.02  # before another reader takes over from one that may be stuck
+_HEAD_START = 0.005  # news that woke us is still on its way to the kubelet
+
+Spawn = Callable[[str, Callable[[], None]], threading.Thread]
+
+
+class Poller:
+    """Polls once before it is started, so that the first list has the faults too.
+
+    One reader thread goes through all the cards, which costs far less than a thread for each. If it
+    gets stuck it is left behind with its card, so there is at most one for each.
+    """
+
+    def __init__(self, ledger: Ledger, sys: str, config: HealthConfig, spawn: Spawn) -> None:
+        self._ledger, self._sys, self._config, self._spawn = ledger, sys, config, spawn
+        self._sensors: dict[object, Sensors] = {}
+        self._reading: dict[str, float] = {}  # since when, by address
+        self._stuck: set[str] = set()
+        self._wake, self._stop = threading.Event(), threading.Event()
+        ledger.on_work = self._wake.set
+        self._read(self._new_cards())
+
+    def run(self) -> None:
+        due = monotonic() + self._config.period
+        while not self._stop.is_set():
+            if self._wake.wait(min(due, self._ledger.expire()) - monotonic()):
+                self._stop.wait(_HEAD_START)
+                self._wake.clear()
+            todo = self._new_cards()
+            if monotonic() >= due:
+                todo, due = list(self._sensors.values()), monotonic() + self._config.period
+            self._read(todo)
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._wake.set()
+
+    def _new_cards(self) -> list[Sensors]:
+        known = self._sensors
+        self._sensors = {
+            card.binding: known.get(card.binding) or Sensors(card, self._sys, self._config)
+            for card in self._ledger.present()
+        }
+        return [sensors for binding, sensors in self._sensors.items() if binding not in known]
+
+    def _read(self, wanted: list[Sensors]) -> None:
+        reading = self._reading.copy()
+        stuck = {address for address, since in reading.items() if monotonic() - since > 1}
+        for address in stuck - self._stuck:
+            log.warning("a health read of %s is stuck; it is not polled meanwhile", address)
+        self._stuck = stuck
+
+        todo = deque(sensors for sensors in wanted if sensors.card.address not in reading)
+        while todo:
+            self._spawn("health read", lambda: self._work(todo)).join(_PATIENCE)
+
+    def _work(self, todo: deque[Sensors]) -> None:
+        while True:
+            try:
+                sensors = todo.popleft()
+            except IndexError:
+                return
+            self._reading[sensors.card.address] = monotonic()
+            self._ledger.record(sensors.card, sensors.read())
+            self._reading.pop(sensors.card.address, None)
