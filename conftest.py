@@ -11,6 +11,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children only exec
 
 from fastdp.testing import FakeTree, Kubelet
 
+from fakes import ApiServer, PodResources
 from harness import Node, Uevents
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -45,3 +46,17 @@ def uevents(node):
         assert not os.environ.get("CI"), "CI must be able to make user namespaces"
         pytest.skip("this user may not make user namespaces")
     return uevents
+
+
+@pytest.fixture
+def pod_resources(kubelet):
+    pod_resources = PodResources(kubelet)
+    yield pod_resources
+    pod_resources.server.stop(None)
+
+
+@pytest.fixture
+def api(tree):
+    api = ApiServer(tree.root)
+    yield api
+    api.close()

@@ -1,6 +1,7 @@
 """The daemon, in its own process, as the kubelet sees it."""
 
 import os
+import sys
 import time
 from time import perf_counter
 
@@ -10,9 +11,11 @@ import pytest
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import rpc
 
-from harness import I915
+from fakes import Proc
+from harness import I915, Queried, until
 
 GPUS = 8
+XE = "gpu.intel.com/xe"
 
 
 def timed_call(node, method, request):
@@ -39,6 +42,12 @@ def time_to_list(node, action, resource=I915):
     return (
         node.kubelet.wait_for(resource, lambda devices: devices.received > start).received - start
     )
+
+
+def lose_and_return(node, path, resource=I915):
+    latency = time_to_list(node, path.unlink, resource)
+    time_to_list(node, path.touch, resource)
+    return latency
 
 
 def serve(node, *flags):
@@ -87,6 +96,50 @@ def test_uevent(node, uevents, bench, blocked):
     bench.ratio(measure, bench.compare(wedge, empty_rpc(node)), at_most=1.5)
 
 
+SCRAPER = """
+import http.client, sys
+for _ in range(100_000):
+    connection = http.client.HTTPConnection("127.0.0.1", sys.argv[1])
+    connection.request("GET", "/metrics")
+    connection.getresponse().read()
+"""
+
+
+def test_everything_on(node, bench, pod_resources, api):
+    """Two daemons take turns: a default one, and one that is sampling and being scraped."""
+    gpus, proc = [node.tree.plug() for _ in range(GPUS)], Proc(node)
+    for pid in range(1000):
+        proc.spawn(pid + 1, f"pod{pid // 25}")
+        if pid % 25 == 0:
+            fdinfo = f"drm-client-id: {pid}\ndrm-engine-render: 1 ns\ndrm-total-local0: 1 MiB\n"
+            proc.open(pid + 1, 5, f"/dev/dri/{gpus[pid % GPUS].nodes[1].name}", fdinfo)
+            pod_resources.hold(f"pod{pid // 25}", I915, f"card{pid % GPUS}-{pid // 200}")
+    config = node.configure(f"resources: [{{name: {I915}, drm: {{driver: i915}}, shares: 5}}]")
+    busy = Queried(
+        node,
+        *("--config", config, "--cdi", "--usage", *api.flags),
+        *("--node-labels", "a=b", "--delete-rejected-pods"),
+    )
+    until(lambda: len(busy.json("usage")) == 40)
+    spare = node.tree.plug(driver="xe")
+    node.start("--resource", XE, "--shared-dev-num", 40)
+    node.kubelet.wait_for(XE)
+    scraper = node.spawn([sys.executable, "-c", SCRAPER, busy.port])
+
+    def while_idle():  # with the others stopped, so that the machine is idle too
+        scraper.freeze(), busy.daemon.freeze()
+        time.sleep(0.01)
+        latency = lose_and_return(node, spare.nodes[0], XE)
+        busy.daemon.thaw(), scraper.thaw()
+        return latency
+
+    medians = bench.compare(lambda: lose_and_return(node, gpus[3].nodes[0]), while_idle, pace=0.03)
+    scraper.stop()
+    rss = psutil.Process(busy.daemon.pid).memory_info().rss / 2**20
+    bench.ratio("node unlinked -> list, scraped and sampling / idle", medians, at_most=3)
+    bench.judge("RSS, everything on", rss, "MiB", at_most=70)
+
+
 def test_path_device_unlinked(node, bench):
     gpus = [node.tree.plug() for _ in range(GPUS)]
     port = node.touch(*(f"/dev/serial/ttyUSB{index}" for index in range(GPUS)))
@@ -94,13 +147,9 @@ def test_path_device_unlinked(node, bench):
     node.start("--resource", I915, "--device", serial)
     node.kubelet.wait_for(I915), node.kubelet.wait_for("squat.ai/serial")
 
-    def lose(path, resource):
-        latency = time_to_list(node, path.unlink, resource)
-        time_to_list(node, path.touch, resource)
-        return latency
-
     medians = bench.compare(
-        lambda: lose(port, "squat.ai/serial"), lambda: lose(gpus[3].nodes[0], I915)
+        lambda: lose_and_return(node, port, "squat.ai/serial"),
+        lambda: lose_and_return(node, gpus[3].nodes[0]),
     )
     bench.ratio("path device unlinked -> list, / the same for a GPU", medians, at_most=1.2)
 

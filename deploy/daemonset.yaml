@@ -9,8 +9,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: fastdp
-  # The new pod registers before the old one goes, so the node keeps its GPUs.
-  minReadySeconds: 5
+  # The new pod is ready once it has registered, and only then does the old one go.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -31,6 +30,19 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - --dev-root=/host/dev
+            - --probe-port=8081
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: probes, containerPort: 8081}
+          livenessProbe:
+            httpGet: {path: /healthz, port: probes}
+            periodSeconds: 30
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: probes}
+            periodSeconds: 5
+            timeoutSeconds: 5
           resources:
             requests: {cpu: 10m, memory: 45Mi}
             limits: {memory: 90Mi} # a CPU limit would throttle the report of a lost GPU

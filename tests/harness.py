@@ -1,13 +1,18 @@
 """Runs the real daemon in a process of its own. Shared by the tests and the benchmarks."""
 
+import contextlib
+import http.client
 import json
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import threading
 import time
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 I915 = "gpu.intel.com/i915"
 REPO = Path(__file__).parent.parent
@@ -156,3 +161,43 @@ class Uevents:
 
     def about_card(self, action, gpu, *fields, **options):
         return self.send(action, gpu.sysfs / "drm" / gpu.name, "drm", *fields, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def fetch(port, route, method="GET", host="127.0.0.1"):
+    """The status and text, or (None, "") while nothing listens."""
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=20)) as connection:
+        try:
+            connection.request(method, route)
+        except ConnectionRefusedError:
+            return None, ""
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+class Queried:
+    """A daemon with its query server on."""
+
+    def __init__(self, node, *flags, **options):
+        self.port = free_port()
+        self.daemon = node.start("--query-port", self.port, *flags, **options)
+        until(lambda: fetch(self.port, "/readyz")[0] == 200)
+
+    def get(self, route):
+        status, text = fetch(self.port, route)
+        assert status == 200, text
+        return text
+
+    def json(self, name):
+        return json.loads(self.get(f"/{name}"))[name]
+
+    def metric(self, name, **labels):
+        """The values of the series that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        samples = (sample for family in families for sample in family.samples)
+        named = (each for each in samples if each.name == f"fastdp_{name}")
+        return [each.value for each in named if labels.items() <= each.labels.items()]

@@ -53,6 +53,11 @@ from harness import I915, REPO, healthy, refusal, run
         ("cordon", "needs a DEVICE"),
         ("cordon card0", "no GPU 'card0'"),
         ("uncordon ../../x", "no GPU '../../x'"),
+        ("--probe-port 70000", "--probe-port '70000'"),
+        ("--usage", "--usage needs --query-port"),
+        ("--node-labels a=b --hostname-override=a/b", "must name this node, not 'a/b'"),
+        ("--node-labels= --hostname-override=n --kubeconfig /no/such", "--kubeconfig /no/such"),
+        ("--node-labels= --hostname-override=n --kubeconfig /etc/passwd", "--kubeconfig /etc/"),
         ("dmeo", "'dmeo'"),
     ],
 )
@@ -77,7 +82,7 @@ def test_version():
 
 def test_help_is_short_and_every_flag_is_documented():
     text = run("-h").stdout
-    assert len(text.splitlines()) < 60
+    assert len(text.splitlines()) < 70
     flags = re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE)
     assert "--resource" in flags
     manual = (REPO / "docs/flags.md").read_text()

@@ -81,8 +81,6 @@ class Machine(RuleBasedStateMachine):
     def restart_daemon(self, number):
         self.wait_for_uevents()  # the kernel does not repeat those that a daemon dies on
         self.daemon.stop(number)
-        for faults in self.faults.values():
-            faults -= {"reset", "aer"}  # these pass, so they are not recorded
         self.start_daemon()
 
     def wait_for_uevents(self):

@@ -14,7 +14,10 @@ from harness import I915, healthy, until
 
 def resolve(node, names):
     """The edits that a runtime would find for these CDI devices."""
-    specs = [json.loads(path.read_text()) for path in (node.tree.root / "cdi").glob("*.json")]
+    try:
+        specs = [json.loads(path.read_text()) for path in (node.tree.root / "cdi").glob("*.json")]
+    except FileNotFoundError:  # it went as we looked
+        specs = []
     known = {f"{s['kind']}={d['name']}": d["containerEdits"] for s in specs for d in s["devices"]}
     return {key: value for name in names for key, value in known.get(name, {}).items()}
 
@@ -34,6 +37,7 @@ def test_an_old_reply_follows_its_card(node):
     assert [Path(mount["hostPath"]) for mount in edits["mounts"]] == list(gpu.links)
 
     node.tree.unplug(gpu)
+    until(lambda: not resolve(node, reply.cdi_devices))
     gpu = node.tree.plug(render=131)
     until(lambda: node_paths(resolve(node, reply.cdi_devices)) == gpu.nodes)
     assert f"FASTDP_RENDER_NODES={gpu.nodes[1]}" in resolve(node, reply.cdi_devices)["env"]

@@ -120,6 +120,7 @@ def test_new_uncorrectable_errors_only(tree):
         ("-gpu-temp-limit=85", None),
         ("-gpu-temp-limit=79", "junction reached 80 C, above the limit of 79 C"),
         ("-memory-temp-limit=70", "mem reached 90 C, above the limit of 70 C"),
+        ("-temp-limit=85 -memory-temp-limit=95", "mem reached 90 C, above the limit of 85 C"),
         ("-temp-limit=1 -health-management=false", None),
     ],
 )
@@ -129,6 +130,12 @@ def test_temperature_limits(tree, flags, hot):
         put(gpu, f"hwmon/hwmon0/temp{number}_label", f"{label}\n")
         put(gpu, f"hwmon/hwmon0/temp{number}_input", f"{degrees}000\n")
     assert faults(tree, "-health-management", *flags.split())().get("temperature") == hot
+
+
+@pytest.mark.parametrize("flag", ["-temp-limit=110", "-gpu-temp-limit=110"])
+def test_one_flag_raises_a_limit(tree, flag):
+    put(tree.plug(), "hwmon/hwmon0/temp1_input", "105000")
+    assert faults(tree, "-health-management", flag)() == {}
 
 
 def test_a_sleeping_gpu_is_not_touched(tree):

@@ -57,7 +57,7 @@ def test_a_wedge_lasts_until_the_driver_is_bound_again(rig, node):
     rig.start("--shared-dev-num", 4, "--health-hold-down", 0, "--health-period", "10ms")
     for _ in range(2):
         rig.drm("WEDGED=rebind,bus-reset")
-    assert not rig.is_healthy()
+    node.kubelet.wait_for(I915, lambda devices: len(devices.healthy) < 8)
     assert len(node.kubelet.lists(I915)[1].healthy) == 4
     with pytest.raises(Refused, match=r"wedged \(recovery: rebind,bus-reset\)"):
         node.kubelet.allocate(I915, ["card0-3"])
@@ -104,7 +104,7 @@ def test_a_driver_with_no_handler_keeps_its_gpu(rig, node):
     rig.aer("FAILED")
     rig.daemon.wait_for_log("a PCIe error that its driver does not handle")
     rig.daemon.wait_for_log("is healthy again")
-    assert not rig.record.exists()
+    until(lambda: not rig.record.exists())
 
 
 def test_a_recovery_that_really_failed_lasts(rig):
@@ -115,6 +115,15 @@ def test_a_recovery_that_really_failed_lasts(rig):
     rig.aer("SUCCESSFUL")
     assert rig.is_healthy()
     assert rig.restart()
+
+
+def test_a_restart_in_the_middle_of_a_recovery(rig):
+    rig.start("--health-hold-down", 0)
+    rig.aer("BEGIN")
+    assert not rig.is_healthy()
+    assert not rig.restart("--health-hold-down", 0)
+    rig.aer("FAILED")
+    rig.daemon.wait_for_log("PCIe error recovery failed")
 
 
 def test_a_wedge_outlives_the_daemon_but_not_a_rebind(rig):

@@ -29,9 +29,9 @@ def test_a_gpu_at_its_limit_does_not_flap():
 
 def test_a_reset_that_never_finishes_lasts():
     resetting = after(devscan.RESET_BEGUN)
-    assert rules.lasting(rules.on_time(resetting, at(59))) == []
+    assert rules.on_time(resetting, at(59)) == resetting
     failed = rules.on_time(resetting, at(60))
-    assert rules.lasting(failed) == [("reset", "a reset never finished", 1060)]
+    assert failed["reset"].fault == ("reset", "a reset never finished", 1060)
     assert rules.on_time(failed, at(1e9)) == failed
     assert rules.on_signal(failed, devscan.RESET_DONE, "", at(61), 15) == {}
 

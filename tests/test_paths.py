@@ -113,6 +113,36 @@ def test_usb(node):
     node.kubelet.wait_for(THING, listed({sha1("0/dev/bus/usb/001/005"): True}))
 
 
+def test_a_link_that_comes_late_never_shares_its_node(node):
+    zigbee, serial, port = "squat.ai/zigbee", "squat.ai/serial", sha1("0/dev/ttyUSB0")
+    link = node.tree.root / "dev/zigbee"
+    daemon = node.start(
+        *device(paths("/dev/zigbee"), name="zigbee"), *device(paths("/dev/ttyUSB*"), name="serial")
+    )
+    node.kubelet.wait_for(zigbee), node.kubelet.wait_for(serial)
+    usb = node.touch("/dev/ttyUSB0")
+    link.symlink_to("ttyUSB0")
+    node.kubelet.wait_for(zigbee, healthy(sha1("0/dev/zigbee")))
+    usb.unlink()  # which leaves the link dangling
+    node.kubelet.wait_for(zigbee, listed({}))
+
+    link.unlink()
+    node.touch("/dev/ttyUSB0")
+    node.kubelet.wait_for(serial, healthy(port))
+    link.symlink_to("ttyUSB0")
+    daemon.wait_for_log("ttyUSB0 is squat.ai/serial, so not squat.ai/zigbee")
+    assert node.kubelet.wait_for(serial).healthy == [port]
+
+
+def test_a_gpus_nodes_and_their_folder_are_one_device(node):
+    node.tree.plug()
+    found = node.listing(
+        *device(paths("/dev/dri/card*"), name="cards"),
+        *device(paths("/dev/dri/renderD*"), paths("/dev/dri"), name="rest"),
+    )
+    assert [name for name, each in found.items() if each["resource"]] == ["/dev/dri/card0"]
+
+
 def test_a_node_joins_one_resource_under_any_name(node):
     node.touch("/dev/ttyUSB0", "/dev/snd/controlC0", "/dev/snd/pcmC0D0c", "/dev/snd/pcmC0D0p")
     (node.tree.root / "dev/zigbee").symlink_to("ttyUSB0")

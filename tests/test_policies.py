@@ -13,10 +13,13 @@ def owners_of(free):
     return {f"{gpu}-{share}": gpu for gpu, count in enumerate(free) for share in range(count)}
 
 
-def taken(policy, free, size, must_include=()):
+def taken(policy, free, size, must_include=(), places=None):
     owners = owners_of(free)
     return Counter(
-        owners[each] for each in choose(policy, owners, list(owners), must_include, size)
+        owners[each]
+        for each in choose(
+            policy, owners, list(owners), must_include, size, places or [()] * len(free)
+        )
     )
 
 
@@ -34,10 +37,11 @@ def test_any_choice_is_valid(policy, free, data):
     available = data.draw(st.lists(st.sampled_from([*owners, "odd", "new"]), unique=True))
     must_include = available[: data.draw(st.integers(0, len(available)))]
     size = data.draw(st.integers(len(must_include), len(available)))
-    chosen = choose(policy, owners, available, must_include, size)
+    places = [data.draw(st.lists(st.booleans(), max_size=3).map(tuple)) for _ in free]
+    chosen = choose(policy, owners, available, must_include, size, places)
     assert len(chosen) == len(set(chosen)) == size
     assert set(must_include) <= set(chosen) <= set(available)
-    assert chosen == choose(policy, owners, available[::-1], must_include, size)
+    assert chosen == choose(policy, owners, available[::-1], must_include, size, places)
 
 
 @given(free=frees, size=st.integers(1, 20))
@@ -67,3 +71,16 @@ def test_none_uses_the_most_gpus(free, size):
 )
 def test_examples(policy, free, size, must_include, expected):
     assert taken(policy, free, size, must_include) == expected
+
+
+SWITCH, OTHER, FAR = (0, "root", "port1", "switch"), (0, "root", "port2"), (1, "root2", "port")
+PLACES = [(*FAR, 1), OTHER, (*SWITCH, 1), (1, "root3"), (*SWITCH, 2)]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(
+    ("size", "must_include", "expected"),
+    [(2, [], {2, 4}), (3, [], {1, 2, 4}), (2, ["0-0"], {0, 3}), (2, ["4-0"], {2, 4})],
+)
+def test_several_gpus_are_the_closest(policy, size, must_include, expected):
+    assert taken(policy, [1] * 5, size, must_include, PLACES).keys() == expected

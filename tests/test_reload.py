@@ -82,6 +82,24 @@ def test_a_gpu_plugged_since_the_start_is_protected_too(node):
     daemon.wait_for_log("drain and restart")
 
 
+def test_a_number_passing_to_another_gpu_is_no_move(node):
+    gone = node.tree.plug()
+    node.start("--config", node.configure(resources(FIRST)))
+    node.kubelet.wait_for(A)
+    node.tree.unplug(gone)
+    node.tree.plug("0000:04:00.0")
+    node.kubelet.wait_for(A, listed({}))
+    node.configure(resources(FIRST, SECOND))
+    node.kubelet.wait_for(B, healthy("card0-0"))
+
+
+def test_a_dummy_file_may_come_after_the_edit_that_names_it(node, daemon):
+    node.configure(resources(FIRST, "b, dummy: late.json"))
+    daemon.wait_for_log("late.json: No such file")
+    node.touch("/late.json").write_text('[{"name": "x"}]')
+    node.kubelet.wait_for(B, healthy("x"))
+
+
 def test_path_devices_keep_their_terms(node):
     node.touch("/dev/x", "/dev/y")
 

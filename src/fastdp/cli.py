@@ -3,19 +3,19 @@
 import os
 import signal
 import sys
+from functools import partial
 from typing import NoReturn
 
 from fastdp import __version__
 from fastdp.model import Error
 from fastdp.supervisor import STOP_SIGNALS
+from fastdp.text import one_line
 
 
 def main() -> NoReturn:
     for number in STOP_SIGNALS:  # until there is a socket to remove
         signal.signal(number, lambda *_: os._exit(0))
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # it remarks on every closed connection
-    from fastdp.logs import one_line
-
     status = 1
     try:
         _run(sys.argv[1:])
@@ -34,7 +34,7 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> None:
     # Each command imports only what it needs, so that --help and bad flags answer at once.
     from fastdp import logs
-    from fastdp.config import flags
+    from fastdp.config import flags, values
     from fastdp.config.commandline import to_config
 
     given = flags.Flags(arguments)
@@ -46,8 +46,8 @@ def _run(arguments: list[str]) -> None:
         case _ if given.switch("version"):
             print(f"fastdp {__version__}")
         case []:
+            logs.start(given.read("v", partial(values.number, least=0)))
             config = to_config(given)
-            logs.start(config.verbosity)
             from fastdp import daemon
 
             daemon.run(config)
@@ -55,6 +55,10 @@ def _run(arguments: list[str]) -> None:
             from fastdp import listing
 
             listing.run(to_config(given), given.switch("json"))
+        case ["status"]:
+            from fastdp import status
+
+            status.run(to_config(given), as_json=given.switch("json"), watch=given.switch("watch"))
         case ["cordon", device]:
             from fastdp.cordon import cordon
 

@@ -6,8 +6,8 @@ import re
 from fastdp.config import Config, values
 from fastdp.devscan import Tree
 from fastdp.health.cordons import MAX_REASON_BYTES, Cordons
-from fastdp.logs import one_line
 from fastdp.model import Error
+from fastdp.text import one_line
 
 
 def cordon(config: Config, device: str, reason: str) -> None:

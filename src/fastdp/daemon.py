@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,8 @@ from fastdp.config import (
     Selector,
 )
 from fastdp.deviceplugin.service import Granter
-from fastdp.follow import DeviceFollower, Follower
+from fastdp.features import Features
+from fastdp.follow import RESCAN_PERIOD, Follower
 from fastdp.grants.gpu import GpuGranter, monitoring_grant
 from fastdp.health.cordons import Cordons
 from fastdp.health.ledger import Ledger
@@ -28,6 +30,7 @@ from fastdp.inventory import EMPTY, Inventory
 from fastdp.journal import Journal
 from fastdp.model import Device, Error, Grant
 from fastdp.offer import Offer
+from fastdp.periodic import Periodic
 from fastdp.sources import dummy
 from fastdp.sources.gpus import Gpus
 from fastdp.sources.nodes import Nodes
@@ -65,7 +68,7 @@ def run_plugins(plugins: Sequence["Plugin"], kubelet: KubeletConfig) -> None:
         journal = supervisor.start("journal", Journal())
         offers = [Offer(plugin.resource, kubelet, supervisor) for plugin in plugins]
         for plugin, offer in zip(plugins, offers, strict=True):
-            journal.follow(plugin.resource, offer.inventory)
+            journal.follow(plugin.resource, offer.inventory, offer.tally)
             offer.service.policy, offer.service.pre_start = plugin.policy, plugin.pre_start
             refresh = partial(_report, offer.inventory, plugin._scan)
             supervisor.start("scan", Follower(plugin._paths, refresh, plugin.rescan_period))
@@ -82,11 +85,13 @@ class _Daemon:
     def __init__(self, config: Config, supervisor: Supervisor, journal: Journal) -> None:
         self._config, self._supervisor, self._journal = config, supervisor, journal
         self._gpus = Gpus(config.host, config.bypath)
+        self._features = Features(config, supervisor)
+        self._features.cards = lambda: self._gpus.cards
         self._scanning = False
         self._promises = Promises(config.host)
         self._resources: Sequence[Resource] = ()
         self._offers: dict[str, Offer] = {}
-        self._followers: list[Worker] = []
+        self._followers = ExitStack()
 
     def apply(self, resources: Sequence[Resource]) -> None:
         """Raises Error, having changed nothing, if they are unusable or unsafe."""
@@ -101,14 +106,12 @@ class _Daemon:
         inventories = {resource: offers[resource.name].inventory for resource in resources}
         granters = {each: self._granter(each, inventory) for each, inventory in inventories.items()}
 
-        for follower in self._followers:
-            self._supervisor.stop(follower)
-        self._followers = []
+        self._followers.close()
         for name in self._offers.keys() - offers.keys():
             self._offers[name].close()
             self._offers[name].inventory.publish(EMPTY)
         for name in offers.keys() - self._offers.keys():
-            self._journal.follow(name, offers[name].inventory)
+            self._journal.follow(name, offers[name].inventory, offers[name].tally)
         self._offers, self._resources = offers, resources
 
         self._gpus.offer(inventories)
@@ -117,6 +120,7 @@ class _Daemon:
             self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
         for resource, granter in granters.items():
             self._serve(resource, offers[resource.name], granter)
+        self._features.serve({resource: offers[resource.name] for resource in resources})
 
     def _start_scanning(self) -> None:
         """Each part reports once as it is made, so the first list has every card and fault."""
@@ -160,14 +164,18 @@ class _Daemon:
             refresh = partial(_report, offer.inventory, partial(dummy.read, path, resource.shares))
             self._follow("dummy", Follower(lambda: [path], refresh))
         if isinstance(granter, GpuGranter) and granter.has_files:
-            self._follow("files", DeviceFollower(offer.inventory, granter.sync))
+            granter.sync()  # before the kubelet can replay a reply that names them
+            keeper = Periodic("write files", granter.sync, RESCAN_PERIOD, gap=0.005)
+            offer.inventory.subscribe(keeper.wake, last=True)
+            self._followers.callback(offer.inventory.unsubscribe, keeper.wake)
+            self._follow("files", keeper)
         if resource.on_demand:
             offer.open_on_demand()
         else:
             offer.open()
 
     def _follow(self, name: str, follower: Worker) -> None:
-        self._followers.append(self._supervisor.start(name, follower))
+        self._followers.callback(self._supervisor.stop, self._supervisor.start(name, follower))
 
 
 def _follow_config(
@@ -176,12 +184,15 @@ def _follow_config(
     from fastdp.config import file  # the default daemon does without PyYAML
 
     applied: str | None = None
+    paths = [path]
 
     def refresh() -> None:
         nonlocal applied
         if (text := file.read(path)) == applied:
             return
         resources = file.resources(text, path, config)
+        # An edit that is refused for a bad dummy file is tried again when that file changes.
+        paths[1:] = [r.source.path for r in resources if isinstance(r.source, DummyFile)]
         try:
             apply(resources)
         except Error as error:
@@ -191,7 +202,7 @@ def _follow_config(
             log.info("applied %s", path)
         applied = text
 
-    return Follower(lambda: [path], refresh)
+    return Follower(lambda: paths, refresh)
 
 
 def _report(inventory: Inventory, scan: Callable[[], Sequence[Device]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from fastdp.devscan import CHANGED, DELETED
-from fastdp.inventory import Inventory, Snapshot
+from fastdp.inventory import note_event
 from fastdp.logs import Complaint
 from fastdp.model import Error
 from fastdp.watch import Watcher
@@ -22,13 +22,14 @@ class Follower:
     """Calls `refresh` now, after each change to `paths()`, and every `period` seconds.
 
     The first call's Error or OSError is the caller's. Later ones are logged, and leave things as
-    they were. `lose` hears the name of each deleted entry, ahead of the refresh.
+    they were. `refresh` may return how soon it wants calling again. `lose` hears the name of each
+    deleted entry, ahead of the refresh.
     """
 
     def __init__(
         self,
         paths: Callable[[], Iterable[str]],
-        refresh: Callable[[], object],
+        refresh: Callable[[], float | None],
         period: float = RESCAN_PERIOD,
         lose: Callable[[str], object] | None = None,
     ) -> None:
@@ -36,29 +37,29 @@ class Follower:
         self._watcher = Watcher()
         self._watched: list[str] = []
         self._stopped = False
+        self._due = 0.0
         self._read()
 
     def run(self) -> None:
         complaint = Complaint(log)
         failure: str | None = None
-        read_at = monotonic()
-        due = read_at + self._period
+        read_at = 0.0
         while not self._stopped:
-            event = self._watcher.wait(_SAVING if failure else due - monotonic())
+            event = self._watcher.wait(_SAVING if failure else self._due - monotonic())
+            note_event()
             if self._stopped:
                 break
             if event and event[0] == DELETED and self._lose:
                 self._lose(event[1])
-                due = min(due, monotonic() + _SENDING)
+                self._due = min(self._due, monotonic() + _SENDING)
             elif event and event[0] == CHANGED and monotonic() < read_at + _ECHO:
-                failure, due = None, read_at + _ECHO
+                failure, self._due = None, read_at + _ECHO
             elif failure and not event:
                 complaint.make(f"{failure}; keeping the last good state")
                 failure = None
             else:
                 self._watcher.drain()
                 failure, read_at = self._try_read(complaint), monotonic()
-                due = read_at + self._period
         self._watcher.close()
 
     def stop(self) -> None:
@@ -78,23 +79,9 @@ class Follower:
         while (paths := list(self._paths())) != self._watched:
             self._watched = paths
             self._watcher.watch(paths)
-        self._refresh()
-
-
-class DeviceFollower(Follower):
-    """Follows which devices an inventory has, in a thread that may take its time."""
-
-    def __init__(self, inventory: Inventory, refresh: Callable[[], object]) -> None:
-        self._inventory, self._devices = inventory, inventory.snapshot.devices
-        super().__init__(list, refresh)
-        inventory.subscribe(self._notice)
-        self._notice(inventory.snapshot)
-
-    def stop(self) -> None:
-        self._inventory.unsubscribe(self._notice)
-        super().stop()
-
-    def _notice(self, snapshot: Snapshot) -> None:
-        if snapshot.devices is not self._devices:
-            self._devices = snapshot.devices
-            self._watcher.wake()
+        soon = None
+        try:
+            soon = self._refresh()
+        finally:
+            moved = list(self._paths()) != self._watched  # what it read may name more to watch
+            self._due = monotonic() + (_SENDING if moved else soon or self._period)

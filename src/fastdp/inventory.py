@@ -19,16 +19,26 @@ EMPTY = Snapshot((), {})
 Subscriber = Callable[[Snapshot], object]
 
 
+_event = threading.local()
+
+
+def note_event() -> None:
+    """What this thread publishes next is owed to something that it has just heard."""
+    _event.time = time.monotonic()
+
+
 class Inventory:
     """One thread at a time publishes; any may read `snapshot`."""
 
     def __init__(self) -> None:
         self.snapshot = EMPTY
+        self.caused_at = 0.0  # when the event behind the snapshot was heard
         self._subscribers: tuple[Subscriber, ...] = ()
         self._subscribing = threading.Lock()
 
     def publish(self, snapshot: Snapshot) -> None:
         if snapshot != self.snapshot:
+            self.caused_at = getattr(_event, "time", None) or time.monotonic()
             self.snapshot = snapshot
             for subscriber in self._subscribers:
                 subscriber(snapshot)
@@ -44,10 +54,11 @@ class Inventory:
             return known
         return (Fault("source", str(device.fault), time.time()),)
 
-    def subscribe(self, subscriber: Subscriber) -> None:
+    def subscribe(self, subscriber: Subscriber, *, last: bool = False) -> None:
         """Subscribers run in the publisher's thread, newest first, and must not block."""
         with self._subscribing:
-            self._subscribers = (subscriber, *self._subscribers)
+            others = self._subscribers
+            self._subscribers = (*others, subscriber) if last else (subscriber, *others)
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
         with self._subscribing:

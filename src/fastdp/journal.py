@@ -1,4 +1,4 @@
-"""Logs each change of an inventory, a moment after the kubelet has heard of it."""
+"""Logs and counts each change of an inventory, a moment after the kubelet has heard of it."""
 
 import logging
 import queue
@@ -6,6 +6,7 @@ import time
 
 from fastdp.inventory import EMPTY, Inventory, Snapshot
 from fastdp.model import explain
+from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -14,10 +15,10 @@ _HEAD_START = 0.005  # logging holds the GIL, which the stream's thread needs fi
 
 class Journal:
     def __init__(self) -> None:
-        self._changes: queue.SimpleQueue[tuple[str, Snapshot] | None] = queue.SimpleQueue()
+        self._changes: queue.SimpleQueue[tuple[str, Tally, Snapshot] | None] = queue.SimpleQueue()
 
-    def follow(self, resource: str, inventory: Inventory) -> None:
-        inventory.subscribe(lambda snapshot: self._changes.put((resource, snapshot)))
+    def follow(self, resource: str, inventory: Inventory, tally: Tally) -> None:
+        inventory.subscribe(lambda snapshot: self._changes.put((resource, tally, snapshot)))
 
     def run(self) -> None:
         logged: dict[str, Snapshot] = {}
@@ -25,8 +26,8 @@ class Journal:
         while change := self._changes.get():
             if not rested:
                 time.sleep(_HEAD_START)
-            resource, snapshot = change
-            _log_change(resource, logged.get(resource, EMPTY), snapshot)
+            resource, tally, snapshot = change
+            _log_change(resource, tally, logged.get(resource, EMPTY), snapshot)
             logged[resource] = snapshot
             rested = not self._changes.empty()
 
@@ -34,16 +35,19 @@ class Journal:
         self._changes.put(None)
 
 
-def _log_change(resource: str, old: Snapshot, new: Snapshot) -> None:
+def _log_change(resource: str, tally: Tally, old: Snapshot, new: Snapshot) -> None:
     before = {device.name: device for device in old.devices}
     for device in new.devices:
         was = before.pop(device.name, None)
         if not was:
             log.info("%s: offering %s", resource, device)
         faults, old_faults = new.faults.get(device.name), old.faults.get(device.name)
+        if was and bool(faults) != bool(old_faults):
+            tally.count("transition", device.name, "unhealthy" if faults else "healthy")
         if faults and faults != old_faults:
             log.warning("%s: %s is unhealthy: %s", resource, device, explain(faults))
         elif old_faults and not faults:
             log.info("%s: %s is healthy again", resource, device)
     for device in before.values():
+        tally.forget(device.name)
         log.info("%s: no longer offering %s", resource, device)

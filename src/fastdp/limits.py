@@ -19,7 +19,7 @@ def check_resource_name(resource: str) -> None:
     domain, slash, name = resource.partition("/")
     if not slash:
         problem = "expected domain/name, like gpu.intel.com/i915"
-    elif len(domain) > 244 or not _DOMAIN.fullmatch(domain):
+    elif not is_domain(domain, 244):
         problem = "the domain must be a lower-case DNS name of at most 244 characters"
     elif not _NAME.fullmatch(name):
         problem = "the name takes 1 to 63 of A-Z a-z 0-9 . _ - with a letter or digit at each end"
@@ -28,6 +28,15 @@ def check_resource_name(resource: str) -> None:
     else:
         return
     raise Error(f"{resource!r} is not a resource name: {problem}")
+
+
+def is_domain(text: str, longest: int = 253) -> bool:
+    return len(text) <= longest and bool(_DOMAIN.fullmatch(text))
+
+
+def is_label(key: str, value: str) -> bool:
+    domain, slash, name = key.rpartition("/")
+    return (not slash or is_domain(domain)) and all(map(_NAME.fullmatch, [name, value or name]))
 
 
 def slug(resource: str) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 from fastdp.config import Config, Host, Resource
 from fastdp.devscan import Card, Tree
 from fastdp.health.cordons import Cordons
-from fastdp.logs import one_line
-from fastdp.sources import facts
+from fastdp.sources.facts import Facts
 from fastdp.sources.survey import Placement, survey
+from fastdp.text import gibibytes, table
 
 _HEADINGS = ("NAME", "ADDRESS", "MODEL", "DRIVER", "NODES", "NUMA", "VRAM", "RESOURCE")
 
@@ -19,9 +19,9 @@ def run(config: Config, as_json: bool) -> None:
         from fastdp.config import file
 
         resources = file.resources(file.read(config.file), config.file, config)
-    models = facts.Models(host)
+    facts = Facts(host)
     placements = survey(resources, Tree(host.sys, host.dev).scan(), host)
-    records = [_record(placement, host, models) for placement in placements]
+    records = [_record(placement, host, facts) for placement in placements]
     cordons = Cordons(config.state_dir).read()
     for record in records:
         record["cordon"] = (
@@ -30,12 +30,12 @@ def run(config: Config, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"devices": records}, indent=2))
     elif records:
-        print(_table([_HEADINGS, *map(_row, records)]))
+        print(table([_HEADINGS, *map(_row, records)]))
     else:
         print(f"No devices: {host.sys}/class/drm has no card, and no resource found anything else.")
 
 
-def _record(placement: Placement, host: Host, models: facts.Models) -> dict[str, Any]:
+def _record(placement: Placement, host: Host, facts: Facts) -> dict[str, Any]:
     device, placed = placement
     resource = placed if isinstance(placed, Resource) else None
     record: dict[str, Any] = {"name": device.name}
@@ -46,9 +46,9 @@ def _record(placement: Placement, host: Host, models: facts.Models) -> dict[str,
             "address": device.address,
             "vendor": _hex(device.vendor),
             "device_id": _hex(device.device_id),
-            "model": models.name(device),
+            "model": facts.model(device),
             "driver": device.driver,
-            "vram_bytes": facts.vram(device, host) or (resource and resource.memory),
+            "vram_bytes": facts.vram(device) or (resource and resource.memory),
         }
     else:
         nodes = [node.host_path for node in device.nodes]
@@ -73,12 +73,6 @@ def _row(record: dict[str, Any]) -> tuple[object, ...]:
         record["driver"],
         ",".join(node.rpartition("/")[2] for node in record["nodes"]) or None,
         record["numa_node"],
-        f"{vram / 2**30:.4g}Gi" if vram else record["address"] and "unknown",
+        gibibytes(vram) if vram else record["address"] and "unknown",
         f"{place} ({record['cordon']})" if record["cordon"] else place,
     )
-
-
-def _table(rows: list[tuple[object, ...]]) -> str:
-    cells = [["-" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

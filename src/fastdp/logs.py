@@ -4,10 +4,7 @@ import logging
 
 from absl.logging import get_absl_log_prefix
 
-
-def one_line(text: str) -> str:
-    """Escapes whatever could forge a log line or drive a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from fastdp.text import one_line
 
 
 class _Formatter(logging.Formatter):
@@ -30,14 +27,14 @@ class Complaint:
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
-        self._message: str | None = None
+        self.message: str | None = None
 
     def make(self, message: str) -> None:
-        if message != self._message:
-            self._message = message
+        if message != self.message:
+            self.message = message
             self._logger.warning("%s", message, stacklevel=2)
 
     def withdraw(self) -> bool:
         """Returns whether there was one."""
-        message, self._message = self._message, None
+        message, self.message = self.message, None
         return message is not None

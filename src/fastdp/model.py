@@ -72,6 +72,11 @@ class Device:
             numa_node=numa_node if numa_node >= 0 else None,
         )
 
+    @property
+    def _place(self) -> tuple[object, ...]:
+        """Where it sits, from the NUMA node down."""
+        return (self.numa_node,)
+
     def __str__(self) -> str:
         return self.name
 
@@ -94,6 +99,12 @@ Faults = Mapping[str, tuple[Fault, ...]]
 
 def explain(faults: Iterable[Fault]) -> str:
     return "; ".join(fault.reason for fault in faults)
+
+
+class Container(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
 
 
 class Grant(NamedTuple):

@@ -11,6 +11,7 @@ from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.registration import AwaitWatcher, CallKubelet, Registration
 from fastdp.model import Error
 from fastdp.supervisor import Supervisor
+from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,8 @@ class Offer:
 
     def __init__(self, name: str, kubelet: KubeletConfig, supervisor: Supervisor) -> None:
         self.inventory = Inventory()
-        self.service = DevicePlugin(name, self.inventory)
+        self.tally = Tally()
+        self.service = DevicePlugin(name, self.inventory, self.tally)
         self._supervisor = supervisor
         self._opened = threading.Lock()
         link, plugins, registry = self.service.link, kubelet.device_plugin_path, kubelet.registry
@@ -36,6 +38,14 @@ class Offer:
             self._endpoint = Endpoint(name, [self.service.handler], registration, link, [elsewhere])
         except Error as error:
             raise Error(f"{flag}: {error}") from None
+        self._endpoint.on_registered = lambda: self.tally.count("registration")
+
+    @property
+    def listening(self) -> bool:
+        return self.service.link.listening
+
+    def unready(self) -> str | None:
+        return self._endpoint.unready()
 
     def open(self) -> None:
         if self._opened.acquire(blocking=False):

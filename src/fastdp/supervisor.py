@@ -75,11 +75,15 @@ class Supervisor:
 
     def stop(self, worker: Worker) -> None:
         """Returns once its thread has ended, or has had time to."""
-        worker.stop()
         with self._lock:
             thread = self._threads.pop(worker, None) if self._open else None
+        worker.stop()
         if thread:
             thread.join(_RETIREMENT)
+
+    def dead_threads(self) -> list[str]:
+        with self._lock:
+            return [f"{t.name} has died" for t in self._threads.values() if not t.is_alive()]
 
     def run(self, start_up: Callable[[], None]) -> None:
         """Returns on a signal, and raises what a dying thread raised.

@@ -6,6 +6,7 @@ from fastdp.model import Mount, Node
 
 DEVICE_PLUGIN_PATH = "/var/lib/kubelet/device-plugins"
 KUBELET_DIR = "/var/lib/kubelet"
+QUERY_PORT = 5678
 POLICIES = ("none", "balanced", "packed")
 REGISTRATIONS = ("kubelet", "watcher")
 BYPATH_MODES = ("single", "all", "links", "none")
@@ -152,9 +153,25 @@ class HealthConfig:
     checks: frozenset[str]
     period: float  # seconds
     hold_down: float
-    temp_limit: int  # degrees Celsius
-    gpu_temp_limit: int
+    gpu_temp_limit: int  # degrees Celsius
     memory_temp_limit: int
+
+
+@dataclass(frozen=True)
+class ObserveConfig:
+    probe_port: int  # 0 is off
+    query_port: int
+    query_addr: str
+    usage: bool
+    sample_period: float
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    kubeconfig: str | None
+    node: str
+    labels: tuple[tuple[str, str], ...] | None  # None is off
+    delete_rejected: bool
 
 
 @dataclass(frozen=True)
@@ -168,4 +185,6 @@ class Config:
     state_dir: str
     bypath: str
     cdi: Cdi | None
-    verbosity: int
+    observe: ObserveConfig
+    cluster: ClusterConfig
+    check_period: float

@@ -1,5 +1,7 @@
 """What the flags mean together."""
 
+import logging
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +10,7 @@ from fastdp.config import (
     AMD,
     INTEL,
     Cdi,
+    ClusterConfig,
     Config,
     Defaults,
     DummyFile,
@@ -15,6 +18,7 @@ from fastdp.config import (
     Host,
     KubeletConfig,
     Monitor,
+    ObserveConfig,
     Resource,
     Selector,
     Source,
@@ -22,6 +26,8 @@ from fastdp.config import (
 )
 from fastdp.config.flags import Flags
 from fastdp.model import Error
+
+log = logging.getLogger(__name__)
 
 _INTEL_DRIVERS = ("i915", "xe")
 _KNOWN_RESOURCES = {
@@ -74,13 +80,19 @@ def to_config(given: Flags) -> Config:
         state_dir=given.path("state-dir"),
         bypath=choice("bypath", config.BYPATH_MODES),
         cdi=cdi if given.switch("cdi") else None,
-        verbosity=given.read("v", partial(values.number, least=0)),
+        observe=_observe(given),
+        cluster=_cluster(given),
+        check_period=given.read("allocation-check-period", partial(values.seconds, least=0.1)),
     )
 
 
 def _health(given: Flags) -> HealthConfig:
     def checks(text: str) -> set[str]:
         return {values.choice(word, config.CHECKS) for word in values.words(text)}
+
+    def limit(own: str) -> int:
+        flags = [flag for flag in ("temp-limit", own) if given.is_given(flag)] or [own]
+        return min(given.read(flag, values.number) for flag in flags)
 
     disabled = given.read("disable-checks", checks)
     if not given.switch("health-management"):
@@ -89,10 +101,37 @@ def _health(given: Flags) -> HealthConfig:
         checks=frozenset(config.CHECKS) - disabled,
         period=given.read("health-period", partial(values.seconds, least=0.01)),
         hold_down=given.read("health-hold-down", values.seconds),
-        temp_limit=given.read("temp-limit", values.number),
-        gpu_temp_limit=given.read("gpu-temp-limit", values.number),
-        memory_temp_limit=given.read("memory-temp-limit", values.number),
+        gpu_temp_limit=limit("gpu-temp-limit"),
+        memory_temp_limit=limit("memory-temp-limit"),
     )
+
+
+def _observe(given: Flags) -> ObserveConfig:
+    query_port = given.read("query-port", values.port)
+    if given.switch("usage") and not query_port:
+        raise Error("--usage needs --query-port, which is where it shows")
+    return ObserveConfig(
+        probe_port=given.read("probe-port", values.port),
+        query_port=query_port,
+        query_addr=given.text("query-addr").strip("[]") or "127.0.0.1",
+        usage=given.switch("usage"),
+        sample_period=given.read("sample-period", partial(values.seconds, least=0.05)),
+    )
+
+
+def _cluster(given: Flags) -> ClusterConfig:
+    labelling, deleting = given.is_given("node-labels"), given.switch("delete-rejected-pods")
+    node = (given.text("hostname-override") or os.environ.get("NODE_NAME", "")).strip().lower()
+    if (labelling or deleting) and not limits.is_domain(node):
+        raise Error(f"--hostname-override or NODE_NAME must name this node, not {node!r}")
+    labels: dict[str, str] = {}
+    for item in filter(str.strip, given.text("node-labels").split(",")):
+        try:
+            labels.update([values.label(item)])
+        except Error as error:
+            log.warning("--node-labels: ignoring %s", error)
+    fixed = tuple(labels.items()) if labelling else None
+    return ClusterConfig(given.path("kubeconfig") or None, node, fixed, deleting)
 
 
 def _id_list(text: str) -> frozenset[int]:

@@ -94,9 +94,9 @@ def _selector(value: Value, defaults: Defaults) -> Selector:
     fields = value.fields("driver", "vendor", "device_ids", "addresses", "exclude", "sriov")
     # A list that is there but empty selects nothing, rather than everything.
     ids, addresses = fields.written.get("device_ids"), fields.written.get("addresses")
-    exclude = fields.get("exclude")
+    driver, exclude = fields.get("driver"), fields.get("exclude")
     return Selector(
-        driver=fields.read("driver", values.name, None),
+        driver=driver.read(values.name) if driver else None,
         vendor=fields.read("vendor", values.vendor, None),
         device_ids=ids.read_set(values.hardware_id) if ids else None,
         addresses=addresses.read_set(values.address) if addresses else None,
@@ -152,7 +152,9 @@ def _device(value: Value, domain: str, defaults: Defaults) -> Resource:
 
 
 def _groups(fields: Fields) -> Groups:
-    return Groups(tuple(map(_group, fields.need("groups").items())))
+    if not (groups := fields.need("groups").items()):
+        raise fields.need("groups").error("expected at least one group")
+    return Groups(tuple(map(_group, groups)))
 
 
 def _group(value: Value) -> Group:

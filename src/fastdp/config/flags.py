@@ -25,6 +25,7 @@ fastdp gives Kubernetes pods their GPUs.
 
   fastdp [flags]                  serve the kubelet
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
+  fastdp status [--watch|--json]  show what the running daemon sees; needs --query-port
   fastdp cordon DEVICE [--reason TEXT]
   fastdp uncordon DEVICE          take a GPU out of service, and put it back
   fastdp demo                     watch it work; needs no root, GPU or cluster
@@ -59,6 +60,18 @@ _GROUPS = {
         Flag("gpu-temp-limit", "C", "for the GPU's own", "100"),
         Flag("memory-temp-limit", "C", "for its memory's", "100"),
     ],
+    "Operating it (all off by default)": [
+        Flag("probe-port", "PORT", "serve /healthz and /readyz"),
+        Flag("query-port", "PORT", "serve those, /metrics, /devices, /usage and /graph"),
+        Flag("query-addr", "ADDR", "of the query server", "127.0.0.1"),
+        Flag("usage", "", "sample each pod's use of its GPU; needs hostPID"),
+        Flag("sample-period", "TIME", "between samples", "1s"),
+        Flag("node-labels", "K=V,...", "label the node with these, and with its GPUs"),
+        Flag("delete-rejected-pods", "", "those that failed admission and have a controller"),
+        Flag("allocation-check-period", "TIME", "between checks of pods and labels", "30s"),
+        Flag("kubeconfig", "FILE", "instead of the in-cluster token"),
+        Flag("hostname-override", "NAME", "the node's name, instead of $NODE_NAME"),
+    ],
     "Where things are": [
         Flag("registration", "MODE", " or ".join(config.REGISTRATIONS), "kubelet"),
         Flag("device-plugin-path", "DIR", "of kubelet.sock", config.DEVICE_PLUGIN_PATH),
@@ -77,6 +90,7 @@ _GROUPS = {
 
 _UNLISTED = [
     Flag("json", "", "for commands that print"),
+    Flag("watch", "", "for status"),
     Flag("reason", "TEXT", "for cordon"),
     Flag("wsl", "", "Intel's; refused"),
     Flag("xpumd-endpoint", "PATH", "Intel's; refused"),
@@ -94,7 +108,7 @@ def usage() -> str:
         for flag in group:
             spelling = f"{'-' if len(flag.name) == 1 else '--'}{flag.name} {flag.argument}"
             note = " (repeatable)" if flag.repeats else flag.default and f" [{flag.default}]"
-            lines.append(f"  {spelling:<26}{flag.help}{note}")
+            lines.append(f"  {spelling:<25} {flag.help}{note}")
     return "\n".join(lines)
 
 
@@ -122,6 +136,9 @@ class Flags:
 
     def switch(self, name: str) -> bool:
         return bool(self._values[name].value)
+
+    def is_given(self, name: str) -> bool:
+        return bool(self._values[name].present)
 
     def text(self, name: str) -> str:
         return str(self._values[name].value).strip()

@@ -22,8 +22,8 @@ def words(text: str) -> list[str]:
 
 
 def name(text: str) -> str:
-    if not re.fullmatch(r"[^\s/]+", text):
-        raise _bad(text, "a name")
+    if not re.fullmatch(r"[^\s/,]+", text):
+        raise _bad(text, "one name")
     return text
 
 
@@ -68,7 +68,9 @@ def address(text: str) -> str:
     for spelling in (text.lower(), f"0000:{text.lower()}"):
         if PCI_ADDRESS.fullmatch(spelling):
             return spelling
-    if re.fullmatch(r"[0-9a-fA-F:.]*|(card|renderD|accel)\d+|.*[\s/].*", text, re.DOTALL):
+    if re.fullmatch(
+        r"[0-9a-fA-F:.]*|0[xX].*|.*:\w\w\.\d.*|(card|renderD|accel)\d+|.*[\s/].*", text, re.DOTALL
+    ):
         raise _bad(text, "a bus address like 0000:03:00.0")
     return text
 
@@ -89,6 +91,19 @@ def size(text: str) -> int:
         if value >= 1 << 20:  # anything less has lost its unit
             return value
     raise _bad(text, "a size like 16Gi")
+
+
+def port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text or "0") or int(text or 0) > 65535:
+        raise _bad(text, "a port number")
+    return int(text or 0)
+
+
+def label(text: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not limits.is_label(key, value):
+        raise _bad(text, "key=value, as Kubernetes allows them in a label")
+    return key, value
 
 
 def seconds(text: str, least: float = 0) -> float:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fastdp.api import deviceplugin_pb2 as pb
+from fastdp.deviceplugin.topology import Place
 from fastdp.limits import MAX_LIST_BYTES
 from fastdp.model import Device, Faults
 
@@ -45,6 +46,10 @@ class Catalog:
         return b"".join(
             [e.unhealthy if name in faults else e.healthy for name, e in self._encoded.items()]
         )
+
+    @cached_property
+    def places(self) -> list[Place]:
+        return [device._place for device in self.devices]
 
     @cached_property
     def owners(self) -> dict[str, int]:

@@ -9,6 +9,8 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from fastdp.deviceplugin.topology import Place, closest_first
+
 _SEARCHED = 8  # `packed` searches for this many devices; any more are simply the emptiest
 
 Policy = Callable[[Sequence[int], Sequence[int], int], Iterator[int]]
@@ -20,6 +22,7 @@ def choose(
     available: Sequence[str],
     must_include: Sequence[str],
     size: int,
+    places: Sequence[Place],
 ) -> list[str]:
     """`owners` maps each usable ID to its device's index, in the order of the list.
 
@@ -27,7 +30,7 @@ def choose(
     """
     chosen = list(dict.fromkeys(must_include))
     candidates = set(available).difference(chosen)
-    count = max(owners.values(), default=-1) + 1
+    count = len(places)
     free: list[list[str]] = [[] for _ in range(count)]
     for each, owner in owners.items():
         if each in candidates:
@@ -40,9 +43,27 @@ def choose(
     counts = [len(ids) for ids in free]
     wanted = max(0, min(size - len(chosen), sum(counts)))
     queues = [iter(ids) for ids in free]
-    picks = itertools.islice(POLICIES[policy](counts, held, wanted), wanted)
+    picks = _pick(policy, counts, held, wanted, places)
     chosen += [next(queues[device]) for device in picks]
     return chosen + sorted(candidates.difference(owners))[: max(0, size - len(chosen))]
+
+
+def _pick(
+    policy: str, free: Sequence[int], held: Sequence[int], wanted: int, places: Sequence[Place]
+) -> list[int]:
+    """Policies break ties by order, so a second run, closest first, settles them by topology."""
+
+    def run(order: Sequence[int]) -> list[int]:
+        picks = POLICIES[policy]([free[d] for d in order], [held[d] for d in order], wanted)
+        return [order[index] for index in itertools.islice(picks, wanted)]
+
+    picks = run(range(len(free)))
+    had = [device for device, count in enumerate(held) if count]
+    if not picks or (count := len({*picks, *had})) < 2:
+        return picks
+    alike = {free[device] for device in picks}
+    tied = [d for d, each in enumerate(free) if each and (policy == "none" or each in alike)]
+    return run(closest_first(places, tied, had, count))
 
 
 def _distinct(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
 from typing import NoReturn
 
 import grpc
@@ -13,10 +14,16 @@ from fastdp.deviceplugin.catalog import Catalog
 from fastdp.inventory import Inventory
 from fastdp.kubelet.link import Link
 from fastdp.model import Device, Faults, Grant, explain, grant
+from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
 
 VERSION = "v1beta1"
+_CODES = {
+    "unknown": grpc.StatusCode.NOT_FOUND,
+    "unhealthy": grpc.StatusCode.FAILED_PRECONDITION,
+    "other": grpc.StatusCode.INTERNAL,
+}
 
 Granter = Callable[[Sequence[Device]], Grant]
 PreStart = Callable[[list[Device]], object]
@@ -25,14 +32,14 @@ PreStart = Callable[[list[Device]], object]
 class DevicePlugin:
     """`policy` and `grant` may be replaced while it serves; `pre_start` only before."""
 
-    def __init__(self, name: str, inventory: Inventory) -> None:
+    def __init__(self, name: str, inventory: Inventory, tally: Tally) -> None:
         self.name = name
         self.policy = "none"
         self.grant: Granter = grant
         self.pre_start: PreStart | None = None
         self.link = Link()
         self.handler = rpc.handler(pb.DESCRIPTOR.services_by_name["DevicePlugin"], self)
-        self._inventory = inventory
+        self._inventory, self._tally = inventory, tally
         self._catalog = Catalog(())
 
     def GetDevicePluginOptions(self, _request: object, _context: object) -> pb.Options:
@@ -47,10 +54,13 @@ class DevicePlugin:
         try:
             sent = None
             while stream.wait():
+                caused_at = self._inventory.caused_at
                 catalog, faults = self._current()
                 listing = catalog.listing(faults)
                 if listing != sent:
                     yield listing
+                    if sent is not None and self.link.is_kubelets(stream):
+                        self._tally.sent(monotonic() - caused_at)
                     sent = listing
         finally:
             self._inventory.unsubscribe(stream.ring)
@@ -65,7 +75,9 @@ class DevicePlugin:
             owners = {k: i for k, i in owners.items() if catalog.devices[i].name not in faults}
         response = pb.PreferenceResponse()
         for each in request.containers:
-            ids = policies.choose(self.policy, owners, each.available, each.must_include, each.size)
+            ids = policies.choose(
+                self.policy, owners, each.available, each.must_include, each.size, catalog.places
+            )
             response.containers.add(ids=ids)
         return response
 
@@ -79,8 +91,9 @@ class DevicePlugin:
                 if device.name in faults:
                     asked = next(each for each in container.ids if each in device.ids)
                     reason = f"{asked} is unhealthy: {explain(faults[device.name])}"
-                    self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, reason)
+                    self._refuse(context, "unhealthy", reason)
             _fill(response.containers.add(), self.grant(devices))
+            self._tally.allocated()
             log.debug("%s: allocated %s", self.name, container.ids)
         return response
 
@@ -90,7 +103,7 @@ class DevicePlugin:
             try:
                 self.pre_start(devices)
             except Exception as error:
-                self._refuse(context, grpc.StatusCode.INTERNAL, f"pre-start failed: {error}")
+                self._refuse(context, "other", f"pre-start failed: {error}")
         return pb.Empty()
 
     def _current(self) -> tuple[Catalog, Faults]:
@@ -108,12 +121,13 @@ class DevicePlugin:
         try:
             indexes = {catalog.owners[each] for each in ids}
         except KeyError as error:
-            self._refuse(context, grpc.StatusCode.NOT_FOUND, f"unknown device ID {error}")
+            self._refuse(context, "unknown", f"unknown device ID {error}")
         return [catalog.devices[index] for index in sorted(indexes)], faults
 
-    def _refuse(self, context: grpc.ServicerContext, code: grpc.StatusCode, why: str) -> NoReturn:
+    def _refuse(self, context: grpc.ServicerContext, kind: str, why: str) -> NoReturn:
         log.warning("%s: refusing a container: %s", self.name, why)
-        context.abort(code, f"{self.name}: {why}"[:1000])
+        self._tally.count("refusal", kind)
+        context.abort(_CODES[kind], f"{self.name}: {why}"[:1000])
 
 
 def _fill(edits: pb.ContainerEdits, granted: Grant) -> None:

@@ -40,9 +40,12 @@ class LinkFolders:
         return str(home / "links")
 
     def sync(self, gpus: Sequence[Gpu]) -> None:
-        for cards in self._root.glob("*/cards"):
-            names = cards.read_text(errors="replace").split()
-            _link(cards.with_name("links"), [gpu for gpu in gpus if gpu.name in names])
+        try:
+            for cards in self._root.glob("*/cards"):
+                names = cards.read_text(errors="replace").split()
+                _link(cards.with_name("links"), [gpu for gpu in gpus if gpu.name in names])
+        except OSError as error:
+            self._complaint.make(f"cannot keep by-path links in {self._root}: {error.strerror}")
 
 
 def _link(folder: Path, gpus: Sequence[Gpu]) -> None:

@@ -12,6 +12,7 @@ from fastdp.grants.cdi import CdiSpec
 from fastdp.inventory import Inventory
 from fastdp.model import Device, Grant, Mount, Node
 from fastdp.sources.gpus import Gpu
+from fastdp.sources.roster import is_lost
 
 
 class GpuGranter:
@@ -28,7 +29,7 @@ class GpuGranter:
     def sync(self) -> None:
         """Makes the files that earlier replies name true to the inventory."""
         with self._writing:
-            gpus = _gpus(self._inventory.snapshot.devices)
+            gpus = self._present()
             if self._cdi:
                 self._cdi.sync(gpus)
             if self._links:
@@ -43,9 +44,14 @@ class GpuGranter:
             grant = grant._replace(nodes=(*grant.nodes, Node(host.said("/dev/kfd"))))
         return grant
 
+    def _present(self) -> list[Gpu]:
+        """A lost card's render node may be another's by now."""
+        devices, faults = self._inventory.snapshot
+        return [gpu for gpu in _gpus(devices) if not is_lost(faults.get(gpu.name, ()))]
+
     def _with_files(self, gpus: Sequence[Gpu], grant: Grant) -> Grant:
         with self._writing:
-            if self._cdi and self._cdi.sync(_gpus(self._inventory.snapshot.devices)):
+            if self._cdi and self._cdi.sync(self._present()):
                 grant = self._cdi.grant(gpus, grant)
             cards = [gpu for gpu in gpus if not gpu.card.is_npu]
             if self._links and cards and (folder := self._links.folder(cards)):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from fastdp.config import HealthConfig
 from fastdp.devscan import REMOVED, Card
 from fastdp.health import rules
-from fastdp.health.rules import Moment, Verdict, Verdicts
+from fastdp.health.rules import Moment, Verdicts
 from fastdp.health.sensors import Readings
 from fastdp.health.wedges import Wedges
 from fastdp.model import Fault, Faults
@@ -88,8 +88,8 @@ class Ledger:
         return known is not None and known.binding == card.binding
 
     def _recall(self, card: Card) -> Verdicts:
-        faults = (each for each in self._wedges.load(card) if each.check in self._config.checks)
-        return {fault.check: Verdict(fault, lasting=True) for fault in faults}
+        recorded = {verdict.fault.check: verdict for verdict in self._wedges.load(card)}
+        return {check: each for check, each in recorded.items() if check in self._config.checks}
 
     def _amend(self, card: Card, rule: Callable[[Verdicts, Moment], Verdicts]) -> None:
         with self._lock:
@@ -101,9 +101,9 @@ class Ledger:
             if new == old:
                 return
             self._publish()
-        if rules.lasting(new) != rules.lasting(old):
+        if rules.announced(new) != rules.announced(old):
             with self._saving:  # whoever writes last must write the latest
-                self._wedges.save(card, rules.lasting(self._verdicts.get(card.address, {})))
+                self._wedges.save(card, rules.announced(self._verdicts.get(card.address, {})))
         if _expiry(new) < _expiry(old):
             self.on_work()
 

@@ -28,7 +28,6 @@ class Moment(NamedTuple):
 class Verdict(NamedTuple):
     fault: Fault
     until: float = math.inf  # monotonic
-    lasting: bool = False  # the kernel said it once, and it holds until the driver is bound again
 
 
 Verdicts = Mapping[str, Verdict]
@@ -43,12 +42,12 @@ def on_signal(old: Verdicts, signal: int, detail: str, now: Moment, hold_down: f
         fault = (
             held.fault if held and held.fault.reason == reason else Fault(check, reason, now.unix)
         )
-        return {**old, check: Verdict(fault, now.monotonic + seconds, seconds == math.inf)}
+        return {**old, check: Verdict(fault, now.monotonic + seconds)}
 
     match signal:
         case devscan.RESET_DONE | devscan.AER_DONE:
             return _without(old, check)
-        case _ if held and held.lasting:
+        case _ if held and held.until == math.inf:
             return old
         case devscan.WEDGED:
             return hold(f"the driver declared it wedged (recovery: {detail or 'unknown'})")
@@ -79,12 +78,13 @@ def on_reading(
 def on_time(old: Verdicts, now: Moment) -> Verdicts:
     new = {check: verdict for check, verdict in old.items() if verdict.until > now.monotonic}
     if "reset" in old and "reset" not in new:  # i915 announces only the resets that worked
-        new["reset"] = Verdict(Fault("reset", "a reset never finished", now.unix), lasting=True)
+        new["reset"] = Verdict(Fault("reset", "a reset never finished", now.unix))
     return new
 
 
-def lasting(verdicts: Verdicts) -> list[Fault]:
-    return [verdict.fault for verdict in verdicts.values() if verdict.lasting]
+def announced(verdicts: Verdicts) -> list[Verdict]:
+    """Those that the kernel said once, and will not say again."""
+    return [verdict for check, verdict in verdicts.items() if check in CHECK_OF_SIGNAL.values()]
 
 
 def _without(old: Verdicts, check: str) -> Verdicts:

@@ -10,6 +10,23 @@ Readings = dict[str, str | None]
 """Each check's fault, or None if it found none. A check that could not look is left out."""
 
 
+def is_asleep(device: str) -> bool:
+    """Asking this does not wake it."""
+    return _read(f"{device}/power/runtime_status").startswith(b"suspend")
+
+
+def _read(path: str, size: int = 256) -> bytes:
+    """Empty if the file is missing or unreadable, which is no fault."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
 class Sensors:
     """Of one card, for as long as its driver stays bound."""
 
@@ -25,7 +42,7 @@ class Sensors:
             in_mode = os.access(f"{self._device}/survivability_mode", os.F_OK)
             readings["survivability"] = "it is in survivability mode" if in_mode else None
         # Each of the other files would wake it. Asleep, it is neither hot nor making errors.
-        awake = not self._bytes("power/runtime_status").startswith(b"suspend")
+        awake = not is_asleep(self._device)
         if "bus" in checks and awake:
             readings["bus"] = self._off_the_bus()
         if "ras" in checks and self.card.driver == "amdgpu":
@@ -59,23 +76,14 @@ class Sensors:
                     self._bytes(f"hwmon/{hwmon}/{sensor}_label").decode(errors="replace").strip()
                 )
                 is_memory = label.startswith(("mem", "vram")) if label else sensor == "temp3"
-                own_limit = config.memory_temp_limit if is_memory else config.gpu_temp_limit
-                limit = min(config.temp_limit, own_limit)
+                limit = config.memory_temp_limit if is_memory else config.gpu_temp_limit
                 text = self._bytes(f"hwmon/{hwmon}/{name}").strip()
                 if re.fullmatch(rb"\d{1,9}", text) and (degrees := int(text) / 1000) > limit:
                     return f"{label or sensor} reached {degrees:g} C, above the limit of {limit} C"
         return None
 
     def _bytes(self, name: str, size: int = 256) -> bytes:
-        """Empty if the file is missing or unreadable, which is no fault."""
-        try:
-            descriptor = os.open(f"{self._device}/{name}", os.O_RDONLY)
-            try:
-                return os.read(descriptor, size)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return b""
+        return _read(f"{self._device}/{name}", size)
 
     def _names(self, folder: str, pattern: str) -> list[str]:
         try:

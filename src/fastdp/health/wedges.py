@@ -1,4 +1,4 @@
-"""Keeps lasting faults across restarts of the daemon, since the kernel says each only once.
+"""Keeps announced faults across restarts of the daemon, since the kernel says each only once.
 
 STATE_DIR/wedged/ADDRESS.json holds one GPU's, so overlapping instances need no lock. A record
 counts only in the boot that wrote it, and only for the very card node that it names.
@@ -7,6 +7,7 @@ counts only in the boot that wrote it, and only for the very card node that it n
 import contextlib
 import json
 import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 from fastdp import files
 from fastdp.config import Host
 from fastdp.devscan import Card
+from fastdp.health.rules import Verdict
 from fastdp.logs import Complaint
 from fastdp.model import Error, Fault
 
@@ -34,7 +36,7 @@ class Wedges:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             self._complain()
 
-    def load(self, card: Card) -> list[Fault]:
+    def load(self, card: Card) -> list[Verdict]:
         path = self._path(card)
         if not os.access(path, os.F_OK):
             return []
@@ -45,7 +47,7 @@ class Wedges:
                     return []
                 case {"version": 1, "boot_id": boot, "node": [inode, born], "faults": list(faults)}:
                     current = boot == self._boot_id and (inode, born) == card.nodes[0].birth
-                    return list(map(_fault, faults)) if current else []
+                    return list(map(_verdict, faults)) if current else []
         except (Error, ValueError, RecursionError):
             pass
         log.warning("%s is damaged: setting it aside as %s.damaged", path, path)
@@ -53,15 +55,18 @@ class Wedges:
             os.rename(path, f"{path}.damaged")
         return []
 
-    def save(self, card: Card, faults: Sequence[Fault]) -> None:
+    def save(self, card: Card, verdicts: Sequence[Verdict]) -> None:
         record = {
             "version": VERSION,
             "boot_id": self._boot_id,
             "node": card.nodes[0].birth,
-            "faults": [fault._asdict() for fault in faults],
+            "faults": [
+                {**fault._asdict(), "until": None if until == math.inf else until}
+                for fault, until in verdicts
+            ],
         }
         try:
-            if faults:  # a power cut ends the boot, and with it the record's meaning
+            if verdicts:  # a power cut ends the boot, and with it the record's meaning
                 files.write_atomically(self._path(card), json.dumps(record) + "\n", durable=False)
             elif os.path.exists(self._path(card)):
                 os.unlink(self._path(card))
@@ -75,10 +80,18 @@ class Wedges:
         self._complaint.make(f"cannot write in {self._folder}: a restart would forget a wedged GPU")
 
 
-def _fault(record: object) -> Fault:
+def _verdict(record: object) -> Verdict:
     match record:
-        case {"check": str(check), "reason": str(reason), "since": int() | float() as since}:
-            return Fault(check, reason, since)
+        case {
+            "check": str(check),
+            "reason": str(reason),
+            "since": int() | float() as since,
+            **more,
+        }:
+            until = more.get("until")  # on the monotonic clock, which a boot shares
+            return Verdict(
+                Fault(check, reason, since), until if isinstance(until, float) else math.inf
+            )
     raise ValueError(record)
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 import grpc
@@ -46,6 +46,7 @@ class Endpoint:
         self._directories += [each for each in elsewhere if os.access(each, os.R_OK)]
         self._watcher = Watcher()
         link.on_change = self._watcher.wake
+        self.on_registered: Callable[[], object] = lambda: None
         self._complaint = Complaint(log)
         self._stopped = False
         self._kubelet: object = None
@@ -68,6 +69,13 @@ class Endpoint:
         self._stopped = True
         self._socket.close()
         self._watcher.wake()
+
+    def unready(self) -> str | None:
+        """Why the kubelet is not listening. An instance that stands by must not stall an update."""
+        trouble = self._link.trouble()
+        if self._link.listening or (trouble == Link.ENDED and self._is_superseded()):
+            return None
+        return trouble or self._complaint.message or "waiting for the kubelet to connect"
 
     def _look(self) -> str | None:
         """Why to register again, if there is a reason. Decides how soon, too."""
@@ -95,6 +103,7 @@ class Endpoint:
         if not trouble and self._up_since is None and self._link.listening:
             self._up_since = monotonic()
             self._complaint.withdraw()
+            self.on_registered()
             log.info(
                 "%s: registered; the kubelet is listening on %s", self._name, self._socket.path
             )

@@ -53,6 +53,9 @@ class Link:
     def listening(self) -> bool:
         return self._kubelet is not None
 
+    def is_kubelets(self, stream: Stream) -> bool:
+        return stream is self._kubelet
+
     def trouble(self) -> str | None:
         """Why to register again, if there is a reason."""
         return "the kubelet opened no stream" if monotonic() >= self.deadline else self._failure

@@ -10,7 +10,7 @@ from fastdp.config import INTEL, Host, Monitor, Resource, Selector
 from fastdp.devscan import Card, CardNode
 from fastdp.inventory import Inventory, Snapshot
 from fastdp.model import Device, Faults, Mount, Node, share_ids
-from fastdp.sources.roster import PRESENCE
+from fastdp.sources.roster import is_lost
 from fastdp.sources.selection import place
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,10 @@ RENDER_NODES = "FASTDP_RENDER_NODES"
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Device):
     card: Card
+
+    @property
+    def _place(self) -> tuple[object, ...]:
+        return self.numa_node, *self.card.ancestry
 
     def __str__(self) -> str:
         return f"{self.name} ({self.card.address})"
@@ -125,7 +129,7 @@ class Gpus:
             if gpu.card.vendor == INTEL
             and monitor.driver in (None, gpu.card.driver)
             and not gpu.card.is_npu
-            and all(fault.check != PRESENCE for fault in self._faults.get(gpu.card.address, ()))
+            and not is_lost(self._faults.get(gpu.card.address, ()))
         ]
 
     def _log_skipped(self) -> None:

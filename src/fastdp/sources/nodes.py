@@ -3,6 +3,8 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from time import monotonic
 
 from fastdp.config import Groups, Host, Resource, Selector
 from fastdp.devscan import Tree
@@ -13,37 +15,61 @@ from fastdp.sources.selection import place
 
 log = logging.getLogger(__name__)
 
+_UDEV = 0.5  # how long after a node its links may come
 
-def deal(resources: Sequence[Resource], host: Host) -> Iterator[tuple[PathDevice, Resource | str]]:
-    """Each match, with its resource or the reason to skip it. The first to match a node gets it."""
-    owners: dict[str, str] = {}
+
+def deal(
+    resources: Sequence[Resource], host: Host, kept: Mapping[str, str]
+) -> Iterator[tuple[PathDevice, Resource | str]]:
+    """Each match, with its resource or the reason to skip it.
+
+    The first to match a node gets it, unless `kept` gives it to another resource.
+    """
+    owners, gpus = dict(kept), _Gpus(resources, host)
     for resource in resources:
         if not isinstance(resource.source, Groups):
             continue
         found = [each for group in resource.source.groups for each in paths.find(group, host)]
         for device in {each.name: each for each in found}.values():
-            for node in sorted(device.claims):
-                owner = owners.get(node) or _gpu_owner(node, resources, host)
-                if owner and owner != resource.name:
-                    yield device, f"{os.path.basename(node)} is {owner}, so not {resource.name}"
+            claims = {k: v for node in sorted(device.claims) for k, v in gpus.behind(node).items()}
+            for claim, selected_by in claims.items():
+                owner = selected_by or owners.get(claim, resource.name)
+                if owner != resource.name:
+                    yield device, f"{os.path.basename(claim)} is {owner}, so not {resource.name}"
                     break
             else:
-                owners.update(dict.fromkeys(device.claims, resource.name))
+                owners.update(dict.fromkeys(claims, resource.name))
                 yield device, resource
 
 
-def _gpu_owner(node: str, resources: Sequence[Resource], host: Host) -> str | None:
+class _Gpus:
     """Resources that select cards come first, whatever their place in the config."""
-    folders = [os.path.realpath(f"{host.dev}/{folder}") for folder in ("dri", "accel")]
-    selecting = [each for each in resources if isinstance(each.source, Selector)]
-    if not selecting or (node not in folders and os.path.dirname(node) not in folders):
-        return None
-    for card in Tree(host.sys, host.dev).scan():
-        if os.path.basename(node) in (each.name for each in card.nodes):
-            placed = place(card, selecting)
-            if not card.missing_nodes:
-                return None if isinstance(placed, str) else placed.name
-    return selecting[0].name  # the whole folder, or a card that is only half there yet
+
+    def __init__(self, resources: Sequence[Resource], host: Host) -> None:
+        self._selecting = [each for each in resources if isinstance(each.source, Selector)]
+        self._folders = {os.path.realpath(f"{host.dev}/{name}"): name for name in ("dri", "accel")}
+        self._cards = cache(Tree(host.sys, host.dev).scan)
+
+    def behind(self, node: str) -> dict[str, str | None]:
+        """The node, or the address of each card that it is part of, and who selects that."""
+        folder, name = os.path.split(node)
+        if node in self._folders:
+            cards = [card for card in self._cards() if card.folder == self._folders[node]]
+        elif folder in self._folders:
+            cards = [card for card in self._cards() if name in (each.name for each in card.nodes)]
+            if self._selecting and (not cards or cards[0].missing_nodes):  # only half there yet
+                return {node: self._selecting[0].name}
+        else:
+            cards = []
+        places = {card.address: place(card, self._selecting) for card in cards}
+        return {node: None} | {k: None if isinstance(v, str) else v.name for k, v in places.items()}
+
+
+def _identity(node: str) -> tuple[str, int]:
+    try:
+        return node, os.stat(node).st_ino
+    except OSError:
+        return node, 0
 
 
 class Nodes:
@@ -54,24 +80,41 @@ class Nodes:
         self._inventories = {r: i for r, i in inventories.items() if isinstance(r.source, Groups)}
         self._by_node: dict[str, list[tuple[Inventory, str]]] = {}
         self._skipped: set[tuple[str, str]] = set()
+        self._kept: dict[tuple[str, int], str] = {}  # a pod may hold these, so they stay put
+        self._ripe: dict[str, float] | None = None  # when a later resource may have each device
 
     def directories(self) -> list[str]:
         sources = (r.source for r in self._inventories if isinstance(r.source, Groups))
         groups = (group for source in sources for group in source.groups)
         return sorted({each for group in groups for each in paths.directories(group, self._host)})
 
-    def refresh(self) -> None:
-        dealt = list(deal(self._resources, self._host))
+    def refresh(self) -> float | None:
+        """Returns how soon to call it again, if that is before the next change."""
+        self._kept = {
+            key: owner for key, owner in self._kept.items() if key[1] and _identity(key[0]) == key
+        }
+        kept = {node: owner for (node, _), owner in self._kept.items()}
+        dealt, now = list(deal(self._resources, self._host, kept)), monotonic()
+        first, known = next(iter(self._inventories)), self._ripe
+        self._ripe = ripe = {
+            device.name: 0
+            if known is None or owner is first
+            else known.get(device.name, now + _UDEV)
+            for device, owner in dealt
+            if isinstance(owner, Resource)
+        }
         self._by_node = {}
         for resource, inventory in self._inventories.items():
-            devices = [device for device, owner in dealt if owner is resource]
+            devices = [d for d, owner in dealt if owner is resource and ripe[d.name] <= now]
             inventory.report(devices)
+            self._kept |= {_identity(node): resource.name for d in devices for node in d.claims}
             for path in {path for device in devices for path in device.paths}:
                 self._by_node.setdefault(os.path.basename(path), []).append((inventory, path))
         skipped = {(device.name, why) for device, why in dealt if isinstance(why, str)}
         for name, why in sorted(skipped - self._skipped):
             log.warning("skipping %s: %s", name, why)
         self._skipped = skipped
+        return min((at - now for at in ripe.values() if at > now), default=None)
 
     def lose(self, name: str) -> None:
         """Withdraws a deleted node's devices without waiting for the globs."""

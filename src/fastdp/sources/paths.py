@@ -18,7 +18,7 @@ _CONTROL_NODE = re.compile(r"control.*|.*ctl|kfd|vfio|nvidia-(uvm.*|modeset)")
 @dataclass(frozen=True, kw_only=True)
 class PathDevice(Device):
     paths: tuple[str, ...]
-    """Where this process sees each of its paths."""
+    """Where this process sees each of its paths, and what they lead to."""
     claims: frozenset[str]
     """Its resolved nodes, less those that are there to be shared."""
 
@@ -31,6 +31,8 @@ def find(group: Group, host: Host) -> Iterator[PathDevice]:
 def directories(group: Group, host: Host) -> Iterator[str]:
     """Every directory whose entries decide what `find` finds."""
     for pattern in [_USB_NODES] if group.usb else [spec.glob for spec in group.paths]:
+        matches = [_resolve(path, host) for path in _glob(pattern, host)]
+        yield from (each if os.path.isdir(each) else os.path.dirname(each) for each in matches)
         while re.search(r"[*?[]", pattern := os.path.dirname(pattern)):
             yield from filter(os.path.isdir, map(host.seen, _glob(pattern, host)))
         yield host.seen(pattern)
@@ -44,7 +46,16 @@ def _glob(pattern: str, host: Host) -> list[str]:
     top, _, rest = pattern.lstrip("/").partition("/")
     base, rest = (f"/{top}", rest) if top in ("dev", "sys") else ("/", pattern.lstrip("/"))
     found = glob.glob(rest.replace("[^", "[!"), root_dir=host.seen(base), include_hidden=True)
-    return sorted(os.path.join(base, path) for path in found if path.isprintable())
+    paths = (os.path.join(base, path) for path in found if path.isprintable())
+    return sorted(path for path in paths if os.path.exists(_resolve(path, host)))
+
+
+def _resolve(path: str, host: Host) -> str:
+    """Where this process finds what the path leads to. An absolute link is the host's, too."""
+    seen = host.seen(path)
+    if os.path.islink(seen) and (target := os.readlink(seen)).startswith("/dev/"):
+        seen = seen if target.startswith(host.dev) else host.seen(target)
+    return os.path.realpath(seen)
 
 
 def _path_sets(specs: tuple[PathSpec, ...], host: Host) -> Iterator[_Members]:
@@ -108,6 +119,6 @@ def _device(members: _Members, count: int, host: Host) -> PathDevice:
             for spec, path in members
             if spec.is_mount
         ],
-        paths=tuple(map(host.seen, paths)),
-        claims=frozenset(os.path.realpath(host.seen(p)) for p in own or [p for _, p in nodes]),
+        paths=(*map(host.seen, paths), *(_resolve(path, host) for path in paths)),
+        claims=frozenset(_resolve(p, host) for p in own or [p for _, p in nodes]),
     )

@@ -11,6 +11,10 @@ PRESENCE = "presence"
 LINGER = 300.0  # as long as the kubelet remembers a plugin that went
 
 
+def is_lost(faults: Iterable[Fault]) -> bool:
+    return any(fault.check == PRESENCE for fault in faults)
+
+
 class Roster:
     """Knows a card by its bus address, since its number can change. Does no I/O.
 

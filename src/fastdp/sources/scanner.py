@@ -8,6 +8,7 @@ from typing import Protocol
 from fastdp.config import Host
 from fastdp.devscan import CREATED, DELETED, MISSED, REMOVED, SIGNALS, Card, Tree
 from fastdp.follow import RESCAN_PERIOD
+from fastdp.inventory import note_event
 from fastdp.logs import Complaint
 from fastdp.model import Error, Faults
 from fastdp.sources.roster import Roster
@@ -44,6 +45,7 @@ class Scanner:
         while not self._stopped:
             try:
                 event = self._watcher.wait(self._scan_at - monotonic())
+                note_event()
                 if event:
                     self._handle(*event)
                 else:

@@ -22,7 +22,7 @@ def survey(resources: Sequence[Resource], cards: Sequence[Card], host: Host) -> 
     """Raises Error if a dummy file is bad or a list could be too long."""
     placements = [Placement(card, place(card, resources)) for card in cards]
     _check_shares(resources, placements)
-    placements += [Placement(*each) for each in nodes.deal(resources, host)]
+    placements += [Placement(*each) for each in nodes.deal(resources, host, {})]
     for resource in resources:
         if isinstance(resource.source, DummyFile):
             devices = dummy.read(resource.source.path, resource.shares)
@@ -48,10 +48,11 @@ class _Terms(NamedTuple):
     resource: str
     shares: int
     first_id: str = ""  # of a path device, whose IDs depend on its whole set
+    is_card_node: bool = False  # its name may pass to another card, which is no move
 
 
 class Promises:
-    """The terms on which each device has been offered since we started. A pod may hold any of them.
+    """The terms on which each device was offered at the start or at any edit. A pod may hold it.
 
     It remembers withdrawn devices too, or two edits could do what one may not.
     """
@@ -66,6 +67,8 @@ class Promises:
     def check(self, placements: Sequence[Placement]) -> None:
         for key, (name, new) in {k: (n, t) for n, k, t in self._each(placements)}.items():
             old = self._terms.get(key, new)
+            if old.is_card_node and new.is_card_node:
+                continue
             if new.resource != old.resource:
                 change = f"move {name} from {old.resource} to {new.resource}"
             elif new.shares < old.shares:
@@ -84,7 +87,9 @@ class Promises:
             terms = _Terms(resource.name, resource.shares)
             if isinstance(device, Card):
                 folder = os.path.realpath(f"{self._host.dev}/{device.folder}")
-                keys = [device.address, *(f"{folder}/{node.name}" for node in device.nodes)]
+                yield device.name, device.address, terms
+                keys = [f"{folder}/{node.name}" for node in device.nodes]
+                terms = terms._replace(is_card_node=True)
             elif isinstance(device, PathDevice):
                 keys, terms = (
                     [*device.claims],

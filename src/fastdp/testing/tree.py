@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import stat
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,18 +51,20 @@ class FakeTree:
         pf: FakeGpu | None = None,
         npu: bool = False,
         links: bool = True,
+        parents: Sequence[str] = (),
     ) -> FakeGpu:
         """Binds a GPU, by default at the first free address and with the lowest free numbers.
 
         `vendor=None` makes a platform device, `render=False` a card with no render node, `vfs` an
-        SR-IOV PF with that many VFs enabled, and `pf` a VF.
+        SR-IOV PF with that many VFs enabled, and `pf` a VF. `parents` names the PCI root and each
+        bridge above it.
         """
         free = (f"0000:{bus:02x}:00.0" for bus in itertools.count(3))
         address = address or next(each for each in free if each not in self._plugged)
         if address in self._plugged:
             raise ValueError(f"{address} is plugged already")
         parent = "platform" if vendor is None else f"pci0000:00/0000:00:{_slot(address):02x}.0"
-        sysfs = self.root / "sys/devices" / parent / address
+        sysfs = self.root / "sys/devices" / ("/".join(parents) or parent) / address
         sysfs.mkdir(parents=True, exist_ok=True)
         if vendor is not None:
             (sysfs / "vendor").write_text(f"0x{vendor:04x}\n")

@@ -45,6 +45,27 @@ class Cluster:
         self.kubectl("apply", "-f-", manifest=manifest)
         self.rollout("status")
 
+    def helm(self, *arguments, values=None):
+        command = ["helm", "-n", "kube-system", *map(str, arguments), *(["-f-"] if values else [])]
+        done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def install(self, **values):
+        """Installs or upgrades the chart, again with only the fake sysfs added."""
+        parts = ("class", "devices")
+        values["extraVolumes"] = [
+            {"name": part, "hostPath": {"path": f"{self.tree.root}/sys/{part}"}} for part in parts
+        ]
+        values["extraVolumeMounts"] = [
+            {"name": part, "mountPath": f"/sys/{part}", "readOnly": True} for part in parts
+        ]
+        self.helm("upgrade", "--install", "fastdp", REPO / "deploy/chart", values=values)
+        self.rollout("status")
+
+    def in_plugin(self, *command):
+        return self.kubectl("exec", *DAEMONSET, "--", *command)
+
     def rollout(self, verb):
         if verb != "status":
             self.kubectl("rollout", verb, *DAEMONSET)
@@ -59,6 +80,7 @@ class Cluster:
 
     def undeploy(self):
         self.kubectl("delete", *DAEMONSET, "--ignore-not-found", "--cascade=foreground")
+        self.helm("uninstall", "fastdp", "--ignore-not-found")
 
     def kubectl(self, *arguments, manifest=None):
         done = subprocess.run(
@@ -109,7 +131,7 @@ class Cluster:
         return self.kubectl("exec", pod, "--", "sh", "-c", f"({script}) 2>&1; true").strip()
 
     def close(self):
-        self.kubectl("delete", "pods", "--all")
+        self.kubectl("delete", "replicasets,pods", "--all")
         if self.plugin_pods():
             print(self.plugin_log("--ignore-errors"))
         self.undeploy()

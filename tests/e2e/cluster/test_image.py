@@ -33,10 +33,7 @@ def test_the_manifest_rolls_forward_and_back(cluster):
 def test_the_image_is_slim_and_the_pod_has_no_privileges(cluster):
     cluster.tree.plug()
     cluster.deploy(cluster.manifest())
-
-    def inside(*command):
-        return cluster.kubectl("exec", "-n", "kube-system", "daemonset/fastdp", "--", *command)
-
+    inside = cluster.in_plugin
     status = inside("cat", "/proc/1/status")
     assert "CapEff:\t0000000000000000" in status
     assert "Seccomp:\t2" in status

@@ -16,20 +16,17 @@ def test_a_pods_status_follows_its_gpu(cluster):
 
         cluster.until(lambda: shown() == [{"resourceID": "card0-0", "health": health}])
 
-    def fastdp(*words):
-        cluster.kubectl("exec", "-n", "kube-system", "daemonset/fastdp", "--", "fastdp", *words)
-
     wait_for("Healthy")
     (gpu.sysfs / "config").write_bytes(b"\xff" * 64)
     wait_for("Unhealthy")
     (gpu.sysfs / "config").write_bytes(bytes(64))
     wait_for("Healthy")
 
-    fastdp("cordon", "card0", "--reason", "a noisy fan")
+    cluster.in_plugin("fastdp", "cordon", "card0", "--reason", "a noisy fan")
     wait_for("Unhealthy")
     cluster.rollout("restart")
     cluster.until(lambda: "cordoned: a noisy fan" in cluster.plugin_log())
-    fastdp("uncordon", "card0")
+    cluster.in_plugin("fastdp", "uncordon", "card0")
     wait_for("Healthy")
     cluster.wait_for(1, capacity=1)
     assert cluster.undisturbed("pod")

@@ -1,0 +1,48 @@
+"""Keeps the node's labels true to its GPUs."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from fastdp.cluster.api import Api
+from fastdp.config import Resource
+from fastdp.inventory import Snapshot
+from fastdp.sources.facts import Facts
+from fastdp.sources.gpus import Gpu
+from fastdp.sources.roster import is_lost
+
+
+def describe(resource: Resource, snapshot: Snapshot, facts: Facts) -> dict[str, str]:
+    """The labels for one resource's GPUs that are there, healthy or not."""
+    gpus = (each for each in snapshot.devices if isinstance(each, Gpu))
+    cards = [gpu.card for gpu in gpus if not is_lost(snapshot.faults.get(gpu.name, ()))]
+    if not cards:
+        return {}
+    domain, _, name = resource.name.partition("/")
+    key = f"{domain}/{name[:57]}"
+    models = {facts.short_model(card) for card in cards}
+    model = models.pop() if len(models) == 1 else "mixed"
+    labels = {
+        f"{key}.count": str(len(cards)),
+        f"{key}.model": re.sub(r"[^A-Za-z0-9.]+", "-", model)[:63].strip("-."),
+    }
+    if least := min(facts.vram(card) or resource.memory or 0 for card in cards):
+        labels[f"{key}.vram"] = str(least >> 20)  # a bare number, so that Gt and Lt work on it
+    return labels
+
+
+class Labeller:
+    """Server-side apply removes the labels that we stop listing, across restarts too."""
+
+    def __init__(self, api: Api, node: str, wanted: Callable[[], Mapping[str, str]]) -> None:
+        self._api, self._node, self._wanted = api, node, wanted
+        self._applied: Mapping[str, str] | None = None
+
+    def sync(self) -> None:
+        path, wanted = f"/api/v1/nodes/{self._node}", self._wanted()
+        metadata = self._api.get(path)["metadata"]
+        if wanted == self._applied and wanted.items() <= metadata.get("labels", {}).items():
+            return
+        ours = {"name": self._node, "uid": metadata["uid"], "labels": wanted}
+        node = {"apiVersion": "v1", "kind": "Node", "metadata": ours}
+        self._api.send("PATCH", path, node, fieldManager="fastdp", force="true")
+        self._applied = wanted

@@ -1,0 +1,1 @@
+"""Probes, metrics, and who uses which GPU. It only reads."""

@@ -1,0 +1,115 @@
+"""The view in Prometheus's format, made at each scrape so that no series outlives its pod."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CollectorRegistry, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from fastdp import __version__
+from fastdp.observe.view import Record, View
+from fastdp.tally import LATENCY_BOUNDS
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_FAMILIES = {
+    "build_info": "Always 1, with the version as a label.",
+    "kubelet_listening": "Whether the kubelet is connected for the resource.",
+    "registrations_total": "Times that the kubelet has connected.",
+    "allocations_total": "Containers given devices.",
+    "refusals_total": "Containers refused devices.",
+    "device_healthy": "Whether the device has no fault.",
+    "device_fault": "Always 1, for each fault that a device has now.",
+    "health_transitions_total": "Times that the device's health has changed.",
+    "device_shares": "Shares that the device is offered in.",
+    "device_shares_in_use": "Shares that containers hold.",
+    "container_share_ratio": "The part of the device that the container holds.",
+    "container_engine_busy_ratio": "The part of the time that it kept a kind of engine busy.",
+    "container_memory_bytes": "The GPU memory that it uses.",
+    "container_over_share": "Whether it uses more of the device than it holds.",
+}
+
+_Sample = tuple[str, Record, float]
+
+
+class Metrics(Collector):
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+
+    def render(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def collect(self) -> Iterable[Metric]:
+        families = {}
+        for name, text in _FAMILIES.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            families[name] = Metric(f"fastdp_{name.removesuffix('_total')}", text, kind)
+        for name, labels, value in self._samples():
+            texts = {k: str(v or "").encode(errors="replace").decode() for k, v in labels.items()}
+            families[name].add_sample(f"fastdp_{name}", texts, value)
+        return [*families.values(), self._latency()]
+
+    def _samples(self) -> Iterator[_Sample]:
+        yield "build_info", {"version": __version__}, 1
+        counts = {}
+        for resource, served in self._view.served().items():
+            labels = {"resource": resource.name}
+            count = counts[resource.name] = served.tally.read()[0]
+            yield "kubelet_listening", labels, served.listening
+            yield "registrations_total", labels, count["registration",]
+            yield "allocations_total", labels, count["allocation",]
+            for reason in ("unknown", "unhealthy", "other"):
+                yield "refusals_total", {**labels, "reason": reason}, count["refusal", reason]
+
+        devices = self._view.devices()
+        for device in devices:
+            resource, name = device["resource"], device["name"]
+            labels = {"resource": resource, "device": name, "address": device["address"]}
+            yield from _device_samples(device, labels)
+            for state in ("healthy", "unhealthy") if resource in counts else ():
+                changes = counts[resource]["transition", name, state]
+                yield "health_transitions_total", {**labels, "to": state}, changes
+        for use in self._view.usage(devices):
+            yield from _usage_samples(use)
+
+    def _latency(self) -> Metric:
+        family = HistogramMetricFamily(
+            "fastdp_event_to_send_seconds",
+            "From our hearing of a change to its having been sent to the kubelet.",
+            labels=["resource"],
+        )
+        for resource, served in self._view.served().items():
+            _, buckets, total = served.tally.read()
+            bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+            family.add_metric(
+                [resource.name], list(zip(bounds, accumulate(buckets), strict=True)), total
+            )
+        return family
+
+
+def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
+    yield "device_healthy", labels, device["healthy"]
+    for fault in device["faults"]:
+        yield "device_fault", {**labels, "check": fault["check"], "reason": fault["reason"]}, 1
+    yield "device_shares", labels, device["shares"]
+    if device["shares_in_use"] is not None:
+        yield "device_shares_in_use", labels, device["shares_in_use"]
+    for pod in device["pods"]:
+        yield "container_share_ratio", labels | _who(pod), pod["share"]
+
+
+def _usage_samples(use: Record) -> Iterator[_Sample]:
+    labels = {"device": use["device"], "address": use["address"], **_who(use)}
+    for engine, busy in use["engines"].items():
+        yield "container_engine_busy_ratio", {**labels, "engine": engine}, busy
+    for region, size in use["memory_bytes"].items():
+        yield "container_memory_bytes", {**labels, "region": region}, size
+    for kind in ("compute", "memory") if use["share"] is not None else ():
+        yield "container_over_share", {**labels, "of": kind}, kind in use["over_share"]
+
+
+def _who(record: Record) -> Record:
+    return {key: record[key] for key in ("namespace", "pod", "container")}

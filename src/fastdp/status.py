@@ -1,0 +1,100 @@
+"""`fastdp status`: what the running daemon sees, from its query server."""
+
+import http.client
+import json
+import sys
+import time
+from typing import Any
+
+from fastdp.config import QUERY_PORT, Config
+from fastdp.model import Error
+from fastdp.observe import graph
+from fastdp.text import gibibytes, table
+
+Record = dict[str, Any]
+
+
+def run(config: Config, *, as_json: bool, watch: bool) -> None:
+    shown = None
+    while True:
+        try:
+            state = _get(config, "/devices") | _get(config, "/usage")
+            text = json.dumps(state, indent=None if watch else 2) if as_json else _describe(state)
+        except Error as error:
+            if not watch:
+                raise
+            text = json.dumps({"error": str(error)}) if as_json else str(error)
+        if text != shown:
+            clear = "\x1b[H\x1b[2J" if watch and not as_json and sys.stdout.isatty() else ""
+            print(clear + text, flush=True)
+            shown = text
+        if not watch:
+            return
+        time.sleep(1)
+
+
+def _get(config: Config, route: str) -> Record:
+    address, port = config.observe.query_addr, config.observe.query_port or QUERY_PORT
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1", "*": "127.0.0.1"}.get(address, address)
+    connection = http.client.HTTPConnection(address, port, timeout=10)
+    try:
+        connection.request("GET", route)
+        state = json.load(connection.getresponse())
+    except (OSError, http.client.HTTPException, ValueError):
+        state = None
+    finally:
+        connection.close()
+    if not isinstance(state, dict) or route[1:] not in state:
+        raise Error(f"no fastdp answers at {address} port {port}: it needs --query-port {port}")
+    return state
+
+
+def _describe(state: Record) -> str:
+    devices = state["devices"]
+    if not devices:
+        return "No devices."
+    parts = [
+        table(
+            [("DEVICE", "ADDRESS", "MODEL", "RESOURCE", "IN USE", "HEALTH"), *map(_device, devices)]
+        )
+    ]
+    if pods := _pods(devices, state["usage"]):
+        parts.append(
+            table([("POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "NOTE"), *pods])
+        )
+    if any(device["shares_in_use"] is None for device in devices):
+        parts.append("Who holds what is unknown: the kubelet's pod resources API has not answered.")
+    return "\n\n".join([*parts, graph.draw(devices).rstrip()])
+
+
+def _device(device: Record) -> tuple[object, ...]:
+    in_use = "?" if device["shares_in_use"] is None else f"{device['shares_in_use']:g}"
+    faults = "; ".join(f"{fault['reason']} (since {fault['since']})" for fault in device["faults"])
+    return (
+        *(device[key] for key in ("name", "address", "model", "resource")),
+        f"{in_use}/{device['shares']}",
+        f"Unhealthy: {faults}" if faults else "Healthy",
+    )
+
+
+def _pods(devices: list[Record], usage: list[Record]) -> list[tuple[object, ...]]:
+    def key(record: Record, device: str) -> tuple[str, str, str]:
+        return f"{record['namespace']}/{record['pod']}", record["container"], device
+
+    rows = {key(pod, device["name"]): pod for device in devices for pod in device["pods"]}
+    for use in usage:
+        where = key(use, use["device"] or use["address"])
+        rows[where] = rows.get(where, {}) | use
+    return [(*where, *_pod(row)) for where, row in sorted(rows.items())]
+
+
+def _pod(row: Record) -> tuple[object, ...]:
+    engines, memory = row.get("engines"), row.get("memory_bytes")
+    busiest = max(engines, key=engines.get) if engines else None
+    notes = [f"over its {kind} share" for kind in row.get("over_share", ())]
+    return (
+        None if row["share"] is None else f"{row['share']:.0%}",
+        f"{engines[busiest]:.0%} {busiest}" if engines else None,
+        gibibytes(sum(memory.values())) if memory else None,
+        ", ".join(notes),
+    )
