@@ -1,5 +1,6 @@
 """Small real servers and files that play the API server, pod resources, and /proc."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -11,6 +12,7 @@ import grpc
 
 from fastdp.api import podresources_pb2 as pb
 from fastdp.api import rpc
+from fastdp.testing import Claim
 
 
 class PodResources:
@@ -63,6 +65,7 @@ class ApiServer:
     def __init__(self, directory):
         self.objects, self.calls = {}, []
         self.token, self.down = "one", False
+        self.versions, self.dropped, self.revision = ["v1alpha3", "v1beta1", "v1"], [], 0
         self.lock = threading.Condition()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.api = self
@@ -84,16 +87,63 @@ class ApiServer:
         return f"http://127.0.0.1:{self._server.server_port}"
 
     def close(self):
+        self.down = True
+        self.touch()
         self._server.shutdown()
         self._server.server_close()
 
     def writes(self):
         return [call for call in self.calls if call[0] != "GET"]
 
+    def slices(self):
+        with self.lock:
+            return [each for key, each in self.objects.items() if key.startswith("resourceslices/")]
+
+    def touch(self):
+        """Tells the watches."""
+        with self.lock:
+            self.revision += 1
+            self.lock.notify_all()
+
+    def _store_slice(self, body):
+        metadata = body["metadata"]
+        name = metadata.setdefault("name", f"{metadata.get('generateName')}{self.revision}")
+        if len(body["spec"]["devices"]) > 64:
+            return 422, {"message": "too many devices"}
+        for device in (each.get("basic", each) for each in body["spec"]["devices"]):
+            for field in self.dropped:
+                device.pop(field, None)
+            for taint in device.get("taints", ()):
+                taint["timeAdded"] = "2026-01-01T00:00:00Z"
+        self.objects[f"resourceslices/{name}"] = body
+        return 200, body
+
+    def allocate(self, name, *devices, driver="gpu.intel.com", **result):
+        """Plays the scheduler."""
+        common = {"request": "gpu", "driver": driver, "pool": "n1"}
+        results = [common | {"device": device} | result for device in devices]
+        self.objects[f"namespaces/team/resourceclaims/{name}"] = {
+            "metadata": {"uid": f"{name}-uid"},
+            "status": {"allocation": {"devices": {"results": results}}},
+        }
+        return Claim("team", name, f"{name}-uid")
+
     def answer(self, method, path, query, body):
         if path == "/api/v1/pods":
             pods = [each for key, each in self.objects.items() if "/pods/" in key]
             return 200, {"items": pods, "metadata": {}}
+        if path == "/apis/resource.k8s.io" and self.versions:
+            return 200, {"versions": [{"version": each} for each in self.versions]}
+        if path.startswith("/apis/resource.k8s.io/"):
+            version, _, path = path.removeprefix("/apis/resource.k8s.io/").partition("/")
+            if version not in self.versions:
+                return 404, {"message": "no such version"}
+            if method != "GET":
+                self.touch()
+            if path == "resourceslices" and method == "GET":
+                return 200, {"items": self.slices()}
+            if method in ("POST", "PUT"):
+                return self._store_slice(body)
         if path not in self.objects:
             return 404, {"message": "not found"}
         if method == "PATCH":
@@ -108,6 +158,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         api, url = self.server.api, urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        if "watch=true" in url.query and not api.down:
+            self._watch(api)
+            return
         with api.lock:
             if api.down:
                 status, reply = 503, {"message": "down"}
@@ -121,6 +174,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+
+    def _watch(self, api):
+        self.send_response(200)
+        self.end_headers()
+        self.close_connection, seen = True, None
+        with api.lock, contextlib.suppress(OSError):
+            while api.lock.wait_for(lambda: api.revision != seen, 60) and not api.down:  # noqa: B023
+                seen = api.revision
+                self.wfile.write(b"{}\n")
 
     do_PATCH = do_DELETE = do_POST = do_PUT = do_GET
 

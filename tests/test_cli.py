@@ -58,6 +58,10 @@ from harness import I915, REPO, healthy, refusal, run
         ("--node-labels a=b --hostname-override=a/b", "must name this node, not 'a/b'"),
         ("--node-labels= --hostname-override=n --kubeconfig /no/such", "--kubeconfig /no/such"),
         ("--node-labels= --hostname-override=n --kubeconfig /etc/passwd", "--kubeconfig /etc/"),
+        ("--share-mode", "--share-mode needs --dra"),
+        ("--dra --hostname-override n --dra-driver A_b", "--dra-driver 'A_b'"),
+        ("--dra --hostname-override n --shared-dev-num 2", "use --share-mode"),
+        ("--dra --hostname-override n -enable-monitoring", "adminAccess"),
         ("dmeo", "'dmeo'"),
     ],
 )
@@ -82,7 +86,7 @@ def test_version():
 
 def test_help_is_short_and_every_flag_is_documented():
     text = run("-h").stdout
-    assert len(text.splitlines()) < 70
+    assert len(text.splitlines()) < 80
     flags = re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE)
     assert "--resource" in flags
     manual = (REPO / "docs/flags.md").read_text()

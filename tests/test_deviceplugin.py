@@ -129,6 +129,11 @@ def test_the_default_daemon_imports_nothing_heavy():
     code = "import sys, fastdp.cli, fastdp.daemon; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "grpc" in modules
-    assert {"psutil", "yaml", "lightkube", "prometheus_client", "fastdp.testing"}.isdisjoint(
-        modules
-    )
+    assert {
+        "psutil",
+        "yaml",
+        "lightkube",
+        "prometheus_client",
+        "fastdp.dra",
+        "fastdp.testing",
+    }.isdisjoint(modules)

@@ -46,6 +46,16 @@ nodeLabels:
 # Adds list and delete on pods.
 deleteRejectedPods: false
 
+dra:
+  # Serve DRA instead of the device plugin API: see docs/dra.md, and drain the node first.
+  # Adds RBAC on ResourceSlices, get on claims and nodes, and mounts of plugins_registry and cdi.dir.
+  enabled: false
+  driver: gpu.intel.com
+  shareMode: false
+  evict: false
+  # DeviceClasses: each name's CEL selector, beyond the driver. One named after the driver is added.
+  classes: {}
+
 resources:
   requests: {cpu: 10m, memory: 45Mi}
   limits: {memory: 90Mi}

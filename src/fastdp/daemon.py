@@ -29,7 +29,7 @@ from fastdp.health.wedges import Wedges
 from fastdp.inventory import EMPTY, Inventory
 from fastdp.journal import Journal
 from fastdp.model import Device, Error, Grant
-from fastdp.offer import Offer
+from fastdp.offer import Offer, PluginOffer
 from fastdp.periodic import Periodic
 from fastdp.sources import dummy
 from fastdp.sources.gpus import Gpus
@@ -39,6 +39,7 @@ from fastdp.sources.survey import Placement, Promises, survey
 from fastdp.supervisor import Supervisor, Worker
 
 if TYPE_CHECKING:
+    from fastdp.driver import Driver
     from fastdp.library import Plugin
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def run_plugins(plugins: Sequence["Plugin"], kubelet: KubeletConfig) -> None:
 
     def start_up() -> None:
         journal = supervisor.start("journal", Journal())
-        offers = [Offer(plugin.resource, kubelet, supervisor) for plugin in plugins]
+        offers = [PluginOffer(plugin.resource, kubelet, supervisor) for plugin in plugins]
         for plugin, offer in zip(plugins, offers, strict=True):
             journal.follow(plugin.resource, offer.inventory, offer.tally)
             offer.service.policy, offer.service.pre_start = plugin.policy, plugin.pre_start
@@ -91,6 +92,7 @@ class _Daemon:
         self._promises = Promises(config.host)
         self._resources: Sequence[Resource] = ()
         self._offers: dict[str, Offer] = {}
+        self._drivers: dict[str, Driver] = {}
         self._followers = ExitStack()
 
     def apply(self, resources: Sequence[Resource]) -> None:
@@ -100,7 +102,7 @@ class _Daemon:
             self._start_scanning()
         self._check(resources)
         offers = {
-            name: self._offers.get(name) or Offer(name, config.kubelet, self._supervisor)
+            name: self._offers.get(name) or self._offer(name)
             for name in (resource.name for resource in resources)
         }
         inventories = {resource: offers[resource.name].inventory for resource in resources}
@@ -120,7 +122,22 @@ class _Daemon:
             self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
         for resource, granter in granters.items():
             self._serve(resource, offers[resource.name], granter)
+        for resource in resources:  # only now, since several may be behind one DRA driver
+            offers[resource.name].open(on_demand=resource.on_demand)
         self._features.serve({resource: offers[resource.name] for resource in resources})
+
+    def _offer(self, name: str) -> Offer:
+        config, features = self._config, self._features
+        if not config.dra:
+            return PluginOffer(name, config.kubelet, self._supervisor)
+        from fastdp.driver import DraOffer, Driver
+
+        domain = config.dra.driver or name.partition("/")[0]
+        if len(domain) > 63:
+            raise Error(f"{domain} is too long for a DRA driver's name: pass --dra-driver")
+        if domain not in self._drivers:
+            self._drivers[domain] = Driver(domain, config, config.dra, features.api, features.facts)
+        return DraOffer(name, self._drivers[domain], self._supervisor)
 
     def _start_scanning(self) -> None:
         """Each part reports once as it is made, so the first list has every card and fault."""
@@ -139,6 +156,9 @@ class _Daemon:
         def placed(resources: Sequence[Resource]) -> list[Placement]:
             return survey(resources, self._gpus.cards, self._config.host)
 
+        for each in resources if self._config.dra else ():
+            if isinstance(each.source, Selector) and each.shares > 1:
+                raise Error(f"{each.shares_origin} {each.shares}: with --dra, use --share-mode")
         placements = placed(resources)
         # Hardware has come and gone since the last edit. An old dummy file may have gone too.
         self._promises.record(
@@ -157,8 +177,9 @@ class _Daemon:
                 return model.grant
 
     def _serve(self, resource: Resource, offer: Offer, granter: Granter) -> None:
-        offer.service.policy = resource.policy
-        offer.service.grant = partial(_with, resource.extra, granter) if resource.extra else granter
+        offer.configure(
+            resource, partial(_with, resource.extra, granter) if resource.extra else granter
+        )
         if isinstance(resource.source, DummyFile):
             path = resource.source.path
             refresh = partial(_report, offer.inventory, partial(dummy.read, path, resource.shares))
@@ -169,10 +190,6 @@ class _Daemon:
             offer.inventory.subscribe(keeper.wake, last=True)
             self._followers.callback(offer.inventory.unsubscribe, keeper.wake)
             self._follow("files", keeper)
-        if resource.on_demand:
-            offer.open_on_demand()
-        else:
-            offer.open()
 
     def _follow(self, name: str, follower: Worker) -> None:
         self._followers.callback(self._supervisor.stop, self._supervisor.start(name, follower))

@@ -43,7 +43,7 @@ class Features:
         if observe.query_port:
             listener = _listen("--query-port", observe.query_addr, observe.query_port)
             supervisor.start("queries", http.Server(listener, {**routes, **self._queries()}))
-        if self._workers:
+        if self._workers or config.dra:
             sys.setswitchinterval(0.0002)  # how long their work can hold up an event
 
     def serve(self, offers: Mapping[Resource, Offer]) -> None:

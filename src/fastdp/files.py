@@ -48,7 +48,17 @@ def write_atomically(path: str, text: str, *, durable: bool = True) -> None:
                 new.flush()
                 os.fsync(new.fileno())
         os.rename(passing, path)
+        if durable:
+            _sync(directory)
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(passing)
         raise
+
+
+def _sync(directory: str) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -107,6 +107,17 @@ class Container(NamedTuple):
     container: str
 
 
+class Share(NamedTuple):
+    """What a DRA claim holds of a device."""
+
+    device: str
+    dra_device: str
+    namespace: str
+    claim: str
+    part: float
+    memory: int | None
+
+
 class Grant(NamedTuple):
     """What one container receives."""
 

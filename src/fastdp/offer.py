@@ -1,27 +1,54 @@
-"""One resource on offer to the kubelet: its inventory, its service and its endpoint."""
+"""One resource on offer to the kubelet, and the way to offer it as a device plugin."""
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 
 from fastdp.api.registration_pb2 import PluginInfo
-from fastdp.config import KubeletConfig
-from fastdp.deviceplugin.service import VERSION, DevicePlugin
+from fastdp.config import KubeletConfig, Resource
+from fastdp.deviceplugin.service import VERSION, DevicePlugin, Granter
 from fastdp.inventory import Inventory, Snapshot
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.registration import AwaitWatcher, CallKubelet, Registration
-from fastdp.model import Error
+from fastdp.model import Error, Share
 from fastdp.supervisor import Supervisor
 from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
 
 
-class Offer:
+class Offer(ABC):
     """Nothing is visible outside until `open`."""
 
+    def __init__(self, name: str) -> None:
+        self.name, self.inventory, self.tally = name, Inventory(), Tally()
+
+    @property
+    @abstractmethod
+    def listening(self) -> bool: ...
+
+    @abstractmethod
+    def unready(self) -> str | None:
+        """Why pods cannot have it yet."""
+
+    @abstractmethod
+    def configure(self, resource: Resource, grant: Granter) -> None: ...
+
+    @abstractmethod
+    def open(self, *, on_demand: bool = False) -> None:
+        """May be called again. On demand, it may wait until there is a device."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def shares(self) -> list[Share] | None:
+        """What claims hold, if it is offered through DRA."""
+        return None
+
+
+class PluginOffer(Offer):
     def __init__(self, name: str, kubelet: KubeletConfig, supervisor: Supervisor) -> None:
-        self.inventory = Inventory()
-        self.tally = Tally()
+        super().__init__(name)
         self.service = DevicePlugin(name, self.inventory, self.tally)
         self._supervisor = supervisor
         self._opened = threading.Lock()
@@ -47,22 +74,21 @@ class Offer:
     def unready(self) -> str | None:
         return self._endpoint.unready()
 
-    def open(self) -> None:
-        if self._opened.acquire(blocking=False):
-            self._supervisor.start(self.service.name, self._endpoint)
+    def configure(self, resource: Resource, grant: Granter) -> None:
+        self.service.policy, self.service.grant = resource.policy, grant
 
-    def open_on_demand(self) -> None:
-        """Opens it once it has a device."""
-
-        def check(snapshot: Snapshot) -> None:
-            if snapshot.devices:
-                self.inventory.unsubscribe(check)
-                self.open()
-
-        if not self.inventory.snapshot.devices:
-            log.info("%s: no device yet; it is registered once it has one", self.service.name)
-        self.inventory.subscribe(check)
-        check(self.inventory.snapshot)
+    def open(self, *, on_demand: bool = False) -> None:
+        self.inventory.unsubscribe(self._open_if_stocked)
+        if on_demand and not self.inventory.snapshot.devices:
+            log.info("%s: no device yet; it is registered once it has one", self.name)
+            self.inventory.subscribe(self._open_if_stocked)
+            self._open_if_stocked(self.inventory.snapshot)
+        elif self._opened.acquire(blocking=False):
+            self._supervisor.start(self.name, self._endpoint)
 
     def close(self) -> None:
         self._supervisor.stop(self._endpoint)
+
+    def _open_if_stocked(self, snapshot: Snapshot) -> None:
+        if snapshot.devices:
+            self.open()

@@ -62,6 +62,8 @@ def _describe(state: Record) -> str:
         parts.append(
             table([("POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "NOTE"), *pods])
         )
+    if claims := [_claim(device, claim) for device in devices for claim in device["claims"]]:
+        parts.append(table([("CLAIM", "DEVICE", "SHARE", "MEMORY"), *claims]))
     if any(device["shares_in_use"] is None for device in devices):
         parts.append("Who holds what is unknown: the kubelet's pod resources API has not answered.")
     return "\n\n".join([*parts, graph.draw(devices).rstrip()])
@@ -75,6 +77,11 @@ def _device(device: Record) -> tuple[object, ...]:
         f"{in_use}/{device['shares']}",
         f"Unhealthy: {faults}" if faults else "Healthy",
     )
+
+
+def _claim(device: Record, claim: Record) -> tuple[object, ...]:
+    memory = claim["memory_bytes"] and gibibytes(claim["memory_bytes"])
+    return f"{claim['namespace']}/{claim['claim']}", device["name"], f"{claim['share']:.0%}", memory
 
 
 def _pods(devices: list[Record], usage: list[Record]) -> list[tuple[object, ...]]:
@@ -91,7 +98,8 @@ def _pods(devices: list[Record], usage: list[Record]) -> list[tuple[object, ...]
 def _pod(row: Record) -> tuple[object, ...]:
     engines, memory = row.get("engines"), row.get("memory_bytes")
     busiest = max(engines, key=engines.get) if engines else None
-    notes = [f"over its {kind} share" for kind in row.get("over_share", ())]
+    notes = [f"claim {claim}" for claim in row.get("claims", ())]
+    notes += [f"over its {kind} share" for kind in row.get("over_share", ())]
     return (
         None if row["share"] is None else f"{row['share']:.0%}",
         f"{engines[busiest]:.0%} {busiest}" if engines else None,

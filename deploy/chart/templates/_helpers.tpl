@@ -7,7 +7,7 @@ labels:
 
 {{/* Each of these is empty for "no". */}}
 {{- define "fastdp.usesApi" -}}
-{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods }}yes{{ end }}
+{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods .Values.dra.enabled }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.usesQuery" -}}
@@ -18,13 +18,13 @@ labels:
 {{- define "fastdp.hostPaths" -}}
 paths:
   - {name: dev, path: /dev, at: /host/dev, readOnly: true, type: Directory}
-  {{- if eq .Values.registration "watcher" }}
+  {{- if or .Values.dra.enabled (eq .Values.registration "watcher") }}
   - {name: registry, path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
   {{- else }}
   - {name: device-plugins, path: {{ quote .Values.devicePluginPath }}}
   {{- end }}
   - {name: state, path: {{ quote .Values.stateDir }}}
-  {{- if .Values.cdi.enabled }}
+  {{- if or .Values.cdi.enabled .Values.dra.enabled }}
   - {name: cdi, path: {{ quote .Values.cdi.dir }}}
   {{- end }}
   {{- if include "fastdp.usesQuery" . }}
@@ -53,6 +53,16 @@ paths:
 {{- end }}
 {{- if .Values.cdi.enabled }}
 - --cdi
+{{- end }}
+{{- if .Values.dra.enabled }}
+- --dra
+- --dra-driver={{ .Values.dra.driver }}
+{{- end }}
+{{- if .Values.dra.shareMode }}
+- --share-mode
+{{- end }}
+{{- if .Values.dra.evict }}
+- --dra-evict
 {{- end }}
 {{- if .Values.cdi.renderGroup }}
 - --cdi-render-group

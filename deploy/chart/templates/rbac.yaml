@@ -13,6 +13,13 @@ rules:
   {{- if .Values.nodeLabels.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}
+  {{- if .Values.dra.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update, delete]
+  {{- end }}
   {{- if .Values.deleteRejectedPods }}
   - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
   {{- end }}

@@ -21,8 +21,13 @@ def connect(path: str | os.PathLike[str]) -> grpc.Channel:
     return grpc.insecure_channel(target(path), [("grpc.use_local_subchannel_pool", 1)])
 
 
-def handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-    """Routes each call to the method of the same name, which may reply with encoded bytes."""
+def handler(
+    service: ServiceDescriptor, servicer: object, package: str = ""
+) -> grpc.GenericRpcHandler:
+    """Routes each call to the method of the same name, which may reply with encoded bytes.
+
+    `package` names another version of the service that has the same messages.
+    """
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in service.methods:
         route = (
@@ -32,7 +37,7 @@ def handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHand
         )
         decode = GetMessageClass(method.input_type).FromString
         methods[method.name] = route(getattr(servicer, method.name), decode, _encode)
-    return grpc.method_handlers_generic_handler(service.full_name, methods)
+    return grpc.method_handlers_generic_handler(_name(service, package), methods)
 
 
 def method(
@@ -40,12 +45,17 @@ def method(
     service: ServiceDescriptor,
     name: str,
     decode: Callable[[bytes], object] | None = None,
+    package: str = "",
 ) -> Any:
     """A callable for one of the service's methods."""
     described = service.methods_by_name[name]
     call: Any = channel.unary_stream if described.server_streaming else channel.unary_unary
     decode = decode or GetMessageClass(described.output_type).FromString
-    return call(f"/{service.full_name}/{name}", _encode, decode)
+    return call(f"/{_name(service, package)}/{name}", _encode, decode)
+
+
+def _name(service: ServiceDescriptor, package: str) -> str:
+    return f"{package or service.file.package}.{service.name}"
 
 
 def _encode(message: Message | bytes) -> bytes:

@@ -56,6 +56,17 @@ class Api:
             result: Json = response.json()
             return result
 
+    def watch(self, path: str, **params: str) -> Iterator[str]:
+        """An event for each object that there is, then for each change, for up to 5 minutes."""
+        params |= {"watch": "true", "timeoutSeconds": "300"}
+        timeout = httpx2.Timeout(10, read=330)
+        with (
+            _translated(f"WATCH {path}"),
+            self._client.stream("GET", path, params=params, timeout=timeout) as response,
+        ):
+            _check(response)
+            yield from response.iter_lines()
+
 
 @contextlib.contextmanager
 def _translated(call: str) -> Iterator[None]:

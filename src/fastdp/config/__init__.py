@@ -175,6 +175,14 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True)
+class DraConfig:
+    driver: str | None  # by default, each resource's domain
+    share: bool
+    evict: bool
+    cdi: Cdi
+
+
+@dataclass(frozen=True)
 class Config:
     resources: tuple[Resource, ...]  # from the flags
     file: str | None
@@ -184,7 +192,8 @@ class Config:
     health: HealthConfig
     state_dir: str
     bypath: str
-    cdi: Cdi | None
+    cdi: Cdi | None  # for the device plugin API
+    dra: DraConfig | None
     observe: ObserveConfig
     cluster: ClusterConfig
     check_period: float

@@ -13,6 +13,7 @@ from fastdp.config import (
     ClusterConfig,
     Config,
     Defaults,
+    DraConfig,
     DummyFile,
     HealthConfig,
     Host,
@@ -46,8 +47,8 @@ def to_config(given: Flags) -> Config:
     ):
         if used:
             raise Error(f"--{flag} is unsupported: it needs one of Intel's services")
-    if given.switch("cdi-render-group") and not given.switch("cdi"):
-        raise Error("--cdi-render-group needs --cdi")
+    if given.switch("cdi-render-group") and not (given.switch("cdi") or given.switch("dra")):
+        raise Error("--cdi-render-group needs --cdi or --dra")
     allow_ids, deny_ids = (given.read(flag, _id_list) for flag in ("allow-ids", "deny-ids"))
     if allow_ids and deny_ids:
         raise Error("--allow-ids and --deny-ids cannot be used together")
@@ -79,7 +80,8 @@ def to_config(given: Flags) -> Config:
         health=_health(given),
         state_dir=given.path("state-dir"),
         bypath=choice("bypath", config.BYPATH_MODES),
-        cdi=cdi if given.switch("cdi") else None,
+        cdi=cdi if given.switch("cdi") and not given.switch("dra") else None,
+        dra=_dra(given, cdi),
         observe=_observe(given),
         cluster=_cluster(given),
         check_period=given.read("allocation-check-period", partial(values.seconds, least=0.1)),
@@ -106,6 +108,26 @@ def _health(given: Flags) -> HealthConfig:
     )
 
 
+def _dra(given: Flags, cdi: Cdi) -> DraConfig | None:
+    driver, share, evict = (
+        given.text("dra-driver"),
+        given.switch("share-mode"),
+        given.switch("dra-evict"),
+    )
+    if not given.switch("dra"):
+        for flag, used in ("dra-driver", driver), ("share-mode", share), ("dra-evict", evict):
+            if used:
+                raise Error(f"--{flag} needs --dra")
+        return None
+    if given.switch("enable-monitoring"):
+        raise Error("--enable-monitoring does not go with --dra: use a claim with adminAccess")
+    if driver and not limits.is_domain(driver, 63):
+        raise Error(
+            f"--dra-driver {driver!r}: expected a lower-case DNS name of at most 63 characters"
+        )
+    return DraConfig(driver or None, share, evict, cdi)
+
+
 def _observe(given: Flags) -> ObserveConfig:
     query_port = given.read("query-port", values.port)
     if given.switch("usage") and not query_port:
@@ -122,7 +144,7 @@ def _observe(given: Flags) -> ObserveConfig:
 def _cluster(given: Flags) -> ClusterConfig:
     labelling, deleting = given.is_given("node-labels"), given.switch("delete-rejected-pods")
     node = (given.text("hostname-override") or os.environ.get("NODE_NAME", "")).strip().lower()
-    if (labelling or deleting) and not limits.is_domain(node):
+    if (labelling or deleting or given.switch("dra")) and not limits.is_domain(node):
         raise Error(f"--hostname-override or NODE_NAME must name this node, not {node!r}")
     labels: dict[str, str] = {}
     for item in filter(str.strip, given.text("node-labels").split(",")):

@@ -49,7 +49,13 @@ _GROUPS = {
         Flag("allocation-policy", "P", ", ".join(config.POLICIES), "none"),
         Flag("bypath", "MODE", "/dev/dri/by-path: " + ", ".join(config.BYPATH_MODES), "single"),
         Flag("cdi", "", "give GPUs through CDI specs"),
-        Flag("cdi-render-group", "", "with --cdi, let non-root pods open their GPU"),
+        Flag("cdi-render-group", "", "with --cdi or --dra, let non-root pods open their GPU"),
+    ],
+    "Dynamic Resource Allocation": [
+        Flag("dra", "", "serve DRA instead of the device plugin API"),
+        Flag("dra-driver", "NAME", "instead of the resource's domain"),
+        Flag("share-mode", "", "share GPUs by millicores and memory"),
+        Flag("dra-evict", "", "evict the pods of an unhealthy GPU"),
     ],
     "Health": [
         Flag("health-period", "TIME", "between polls", "5s"),

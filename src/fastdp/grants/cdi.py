@@ -7,16 +7,17 @@ So a reply that says only "card0" stays right when card0 gets another render nod
 import json
 import logging
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from fastdp import files, limits
 from fastdp.config import Cdi
 from fastdp.logs import Complaint
-from fastdp.model import Grant
+from fastdp.model import Device, Grant
 from fastdp.sources.gpus import Gpu
 
 log = logging.getLogger(__name__)
+
+Edits = dict[str, object]
 
 
 class CdiSpec:
@@ -32,7 +33,7 @@ class CdiSpec:
         """Returns whether the file is now true."""
         try:
             if gpus:
-                files.write_atomically(self._path, json.dumps(self._spec(gpus), indent=2) + "\n")
+                files.write_atomically(self._path, self._spec(gpus))
             elif os.path.exists(self._path):  # a spec with no devices is invalid
                 os.unlink(self._path)
         except OSError as error:
@@ -50,29 +51,43 @@ class CdiSpec:
             names.append(f"{gpus[0].name}.env")
         return Grant((), (), plain.env, tuple(f"{self._kind}={name}" for name in names))
 
-    def _spec(self, gpus: Sequence[Gpu]) -> dict[str, Any]:
-        edits = {gpu.name: self._edits(gpu) for gpu in gpus}
-        # A runtime ignores a file whose version it does not know, so claim the lowest that fits.
-        version = "0.7.0" if any("additionalGids" in each for each in edits.values()) else "0.5.0"
+    def _spec(self, gpus: Sequence[Gpu]) -> str:
+        devices = {}
         for gpu in gpus:
+            nodes = Grant(tuple(gpu.nodes), tuple(gpu.mounts), {})
+            devices[gpu.name] = edits(nodes, render_groups(gpu, self._config))
             if gpu.env:
-                edits[f"{gpu.name}.env"] = {"env": [f"{k}={v}" for k, v in gpu.env.items()]}
-        devices = [{"name": name, "containerEdits": each} for name, each in edits.items()]
-        return {"cdiVersion": version, "kind": self._kind, "devices": devices}
+                devices[f"{gpu.name}.env"] = edits(Grant((), (), gpu.env), [])
+        return spec(self._kind, devices)
 
-    def _edits(self, gpu: Gpu) -> dict[str, Any]:
-        edits: dict[str, Any] = {
-            "deviceNodes": [{"path": n.host_path, "permissions": n.permissions} for n in gpu.nodes]
-        }
-        if gpu.mounts:
-            edits["mounts"] = [
-                {
-                    "hostPath": m.host_path,
-                    "containerPath": m.container_path,
-                    "options": ["bind", "ro"],
-                }
-                for m in gpu.mounts
-            ]
-        if self._config.render_group and (group := gpu.card.nodes[-1].group):
-            edits["additionalGids"] = [group]
-        return edits
+
+def spec(kind: str, devices: Mapping[str, Edits]) -> str:
+    # A runtime ignores a file whose version it does not know, so claim the lowest that fits.
+    version = "0.7.0" if any("additionalGids" in each for each in devices.values()) else "0.5.0"
+    listed = [{"name": name, "containerEdits": each} for name, each in devices.items()]
+    return json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}) + "\n"
+
+
+def edits(grant: Grant, groups: Sequence[int]) -> Edits:
+    parts = {
+        "deviceNodes": [
+            {"path": n.container_path, "hostPath": n.host_path, "permissions": n.permissions}
+            for n in grant.nodes
+        ],
+        "mounts": [
+            {
+                "hostPath": mount.host_path,
+                "containerPath": mount.container_path,
+                "options": ["bind", "ro" if mount.read_only else "rw"],
+            }
+            for mount in grant.mounts
+        ],
+        "env": [f"{key}={value}" for key, value in grant.env.items()],
+        "additionalGids": list(groups),
+    }
+    return {key: value for key, value in parts.items() if value}
+
+
+def render_groups(device: Device, config: Cdi) -> list[int]:
+    group = config.render_group and isinstance(device, Gpu) and device.card.nodes[-1].group
+    return [group] if group else []

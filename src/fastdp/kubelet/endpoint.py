@@ -77,6 +77,13 @@ class Endpoint:
             return None
         return trouble or self._complaint.message or "waiting for the kubelet to connect"
 
+    def has_successor(self) -> bool:
+        """Whether a live instance has a newer socket beside ours."""
+        return any(
+            os.path.dirname(path) == self._socket.directory and self._socket.is_older_than(path)
+            for path in self._siblings
+        )
+
     def _look(self) -> str | None:
         """Why to register again, if there is a reason. Decides how soon, too."""
         live, died = self._socket.sweep(self._directories)
@@ -85,10 +92,10 @@ class Endpoint:
 
         trouble = self._link.trouble()
         if trouble == Link.ENDED and self._is_superseded():
-            trouble, self._up_since = None, None
+            trouble = None
         if not trouble and not self._socket.in_place():
             trouble = "our socket was removed"
-        if not trouble and self._deserted:
+        if not trouble and self._deserted and self._link.exclusive:
             trouble = "another instance went"
 
         if trouble and trouble != Link.STARTING:
@@ -100,6 +107,8 @@ class Endpoint:
         if self._registration.kubelet() not in (None, self._kubelet):
             self._up_since, self._delay, self._retry_at = None, FIRST_DELAY, 0.0
             return "the kubelet started"
+        if not trouble and not self._link.listening:
+            self._up_since = None
         if not trouble and self._up_since is None and self._link.listening:
             self._up_since = monotonic()
             self._complaint.withdraw()
@@ -115,10 +124,7 @@ class Endpoint:
         Two instances that each answered that with a new socket would take turns for ever, so the
         one with the older socket stands by.
         """
-        return self._registration.needs_new_socket and any(
-            os.path.dirname(path) == self._socket.directory and self._socket.is_older_than(path)
-            for path in self._siblings
-        )
+        return self._registration.needs_new_socket and self.has_successor()
 
     def _register(self, trouble: str) -> None:
         log.debug("%s: registering: %s", self._name, trouble)

@@ -25,9 +25,9 @@ class Stream:
         except RuntimeError:
             pass
 
-    def wait(self) -> bool:
+    def wait(self, timeout: float = -1) -> bool:
         """Returns at once the first time, then after each ring. False once the call has ended."""
-        self._silence.acquire()
+        self._silence.acquire(True, timeout)
         return self.open
 
 
@@ -48,6 +48,8 @@ class Link:
         self._failure: str | None = self.STARTING
         self._expected = False
         self.deadline = math.inf
+        self.exclusive = True
+        """Whether the kubelet forgets us when another instance goes."""
 
     @property
     def listening(self) -> bool:
@@ -58,13 +60,20 @@ class Link:
 
     def trouble(self) -> str | None:
         """Why to register again, if there is a reason."""
-        return "the kubelet opened no stream" if monotonic() >= self.deadline else self._failure
+        return "the kubelet did not connect" if monotonic() >= self.deadline else self._failure
 
     def expect(self) -> None:
         """The kubelet is being told of us."""
         with self._lock:
             self._kubelet, self._failure, self._expected = None, None, True
             self.deadline = monotonic() + PATIENCE
+
+    def confirm(self) -> None:
+        """The plugin watcher has accepted us. It is the stream that counts, though."""
+
+    def ring(self) -> None:
+        for stream in self._streams[:]:
+            stream.ring()
 
     def fail(self, reason: str) -> None:
         with self._lock:
@@ -96,3 +105,41 @@ class Link:
                 self.on_change()
         stream.open = False
         stream.ring()
+
+
+class Handshake(Link):
+    """For DRA, where the handshake is what counts, and a new kubelet repeats it unasked.
+
+    Only a kubelet that watches health holds a stream, and so lets us notice that it has gone.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exclusive = False
+        self._confirmed = self._streamed = False
+
+    @property
+    def listening(self) -> bool:
+        return self._confirmed and (bool(self._streams) or not self._streamed)
+
+    def expect(self) -> None:
+        super().expect()
+        self._expected = self._confirmed = self._streamed = False
+
+    def confirm(self) -> None:
+        self._confirmed, self._failure, self.deadline = True, None, math.inf
+        self.on_change()
+
+    def fail(self, reason: str) -> None:
+        self._confirmed = False
+        super().fail(reason)
+
+    def open(self, context: grpc.ServicerContext) -> Stream:
+        stream = super().open(context)
+        self._streamed = True
+        self.on_change()
+        return stream
+
+    def _close(self, stream: Stream) -> None:
+        super()._close(stream)
+        self.on_change()

@@ -85,6 +85,8 @@ class AwaitWatcher:
     def NotifyRegistrationStatus(
         self, status: registration_pb2.RegistrationStatus, _context: object
     ) -> registration_pb2.Empty:
-        if not status.plugin_registered:
+        if status.plugin_registered:
+            self._link.confirm()
+        else:
             self._link.fail(f"the kubelet refused us: {status.error}")
         return registration_pb2.Empty()

@@ -1,5 +1,6 @@
 """The view in Prometheus's format, made at each scrape so that no series outlives its pod."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
@@ -24,6 +25,8 @@ _FAMILIES = {
     "health_transitions_total": "Times that the device's health has changed.",
     "device_shares": "Shares that the device is offered in.",
     "device_shares_in_use": "Shares that containers hold.",
+    "claim_share_ratio": "The part of the device that the DRA claim holds.",
+    "claim_memory_bytes": "The memory that it has reserved.",
     "container_share_ratio": "The part of the device that the container holds.",
     "container_engine_busy_ratio": "The part of the time that it kept a kind of engine busy.",
     "container_memory_bytes": "The GPU memory that it uses.",
@@ -97,6 +100,12 @@ def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
     yield "device_shares", labels, device["shares"]
     if device["shares_in_use"] is not None:
         yield "device_shares_in_use", labels, device["shares_in_use"]
+    for name, key in ("claim_share_ratio", "share"), ("claim_memory_bytes", "memory_bytes"):
+        totals: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for claim in device["claims"]:  # one claim may have two shares of a device
+            totals[claim["namespace"], claim["claim"]] += claim[key] or 0
+        for (namespace, claim), total in totals.items():
+            yield name, {**labels, "namespace": namespace, "claim": claim}, total
     for pod in device["pods"]:
         yield "container_share_ratio", labels | _who(pod), pod["share"]
 

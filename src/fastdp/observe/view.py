@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fastdp.config import Resource
 from fastdp.inventory import Inventory
 from fastdp.kubelet.podresources import Held
-from fastdp.model import Device, Fault
+from fastdp.model import Device, Fault, Share
 from fastdp.sources.facts import Facts
 from fastdp.sources.gpus import Gpu
 from fastdp.tally import Tally
@@ -26,6 +26,8 @@ class Served(Protocol):
 
     @property
     def listening(self) -> bool: ...
+
+    def shares(self) -> list[Share] | None: ...
 
 
 class View:
@@ -48,11 +50,18 @@ class View:
 
     def _devices(self, resource: Resource, served: Served) -> Iterator[Record]:
         snapshot = served.inventory.snapshot
-        holders = self._holders(resource, snapshot.devices)
+        shares = served.shares()
+        holders = (
+            self._holders(resource, snapshot.devices) if shares is None else self._users(shares)
+        )
         for device in snapshot.devices:
             faults = snapshot.faults.get(device.name, ())
             card = device.card if isinstance(device, Gpu) else None
             pods = holders.get(device.name, [])
+            claims = [share for share in shares or () if share.device == device.name]
+            in_use: float | None = None if self.held is None else _in_use(pods)
+            if shares is not None:
+                in_use = round(sum(share.part for share in claims) * len(device.ids), 4)
             yield {
                 "resource": resource.name,
                 "name": device.name,
@@ -65,8 +74,9 @@ class View:
                 "healthy": not faults,
                 "faults": list(map(_fault, faults)),
                 "shares": len(device.ids),
-                "shares_in_use": None if self.held is None else _in_use(pods),
+                "shares_in_use": in_use,
                 "pods": pods,
+                "claims": list(map(_claim, claims)),
             }
 
     def _holders(self, resource: Resource, devices: Sequence[Device]) -> dict[str, list[Record]]:
@@ -82,15 +92,38 @@ class View:
                 holders.setdefault(name, []).append(record)
         return holders
 
+    def _users(self, shares: Sequence[Share]) -> dict[str, list[Record]]:
+        """The containers behind the claims. One that has several on a device has their sum."""
+        users: dict[str, list[Record]] = {}
+        for held in self.held or ():
+            own = [
+                share
+                for share in shares
+                if share.namespace == held.container.namespace
+                and share.dra_device in held.claims.get(share.claim, ())
+            ]
+            for device in dict.fromkeys(share.device for share in own):
+                here = [share for share in own if share.device == device]
+                record = {
+                    **held.container._asdict(),
+                    "claims": sorted({share.claim for share in here}),
+                    "share": sum(share.part for share in here),
+                    "share_memory_bytes": sum(share.memory or 0 for share in here) or None,
+                }
+                users.setdefault(device, []).append(record)
+        return users
+
     def _usage(self, use: "Use", device: Record | None) -> Record:
         who = use.container._asdict()
-        share, over = None, []
+        share, over, own = None, [], []
         if device and self.held is not None:
-            share = sum(pod["share"] for pod in device["pods"] if who.items() <= pod.items())
+            own = [pod for pod in device["pods"] if who.items() <= pod.items()]
+            share = sum(pod["share"] for pod in own)
+            claimed = sum(pod.get("share_memory_bytes") or 0 for pod in own)
             if max(use.engines.values(), default=0) > share + _TOLERANCE:
                 over.append("compute")
             vram = sum(size for region, size in use.memory.items() if is_vram(region))
-            if device["vram_bytes"] and vram > share * device["vram_bytes"]:
+            if device["vram_bytes"] and vram > (claimed or share * device["vram_bytes"]):
                 over.append("memory")
         return {
             **who,
@@ -98,6 +131,7 @@ class View:
             "address": use.address,
             "engines": {name: round(busy, 4) for name, busy in use.engines.items()},
             "memory_bytes": use.memory,
+            "claims": [claim for pod in own for claim in pod.get("claims", ())],
             "share": share,
             "over_share": over,
         }
@@ -110,6 +144,11 @@ def is_vram(region: str) -> bool:
 def _in_use(pods: Sequence[Record]) -> int:
     """An init container's IDs go on to the pod's other containers."""
     return len({each for pod in pods for each in pod["ids"]})
+
+
+def _claim(share: Share) -> Record:
+    names = {"namespace": share.namespace, "claim": share.claim, "device": share.dra_device}
+    return names | {"share": share.part, "memory_bytes": share.memory}
 
 
 def _fault(fault: Fault) -> Record:

@@ -4,7 +4,7 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -15,6 +15,7 @@ from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import registration_pb2, rpc
 from fastdp.model import StrPath
 from fastdp.testing.client import Allocation, Client, DeviceList, Refused
+from fastdp.testing.dra import DRA_VERSIONS, DraDriver, choose_version, highest_number
 from fastdp.testing.pluginwatcher import PluginWatcher
 
 
@@ -25,8 +26,16 @@ class Kubelet:
     last client registered for a resource, and drops that client when any stream for it ends.
     """
 
-    def __init__(self, root: StrPath | None = None) -> None:
-        """With no `root`, it makes a directory short enough for socket paths."""
+    def __init__(
+        self, root: StrPath | None = None, *, dra_versions: Sequence[str] | None = DRA_VERSIONS
+    ) -> None:
+        """With no `root`, it makes a directory short enough for socket paths.
+
+        `dra_versions` are those that it knows. None is the older rule: versions are numbers, and
+        only a higher one replaces a driver of the same name.
+        """
+        self._dra_versions = dra_versions
+        self._drivers: dict[str, list[DraDriver]] = {}
         self._temporary = root is None
         self.root = Path(root or tempfile.mkdtemp(prefix="kubelet")).absolute()
         self.device_plugin_path = self.root / "device-plugins"
@@ -57,7 +66,7 @@ class Kubelet:
                 path.unlink(missing_ok=True)
         service = pb.DESCRIPTOR.services_by_name["Registration"]
         server = grpc.server(ThreadPoolExecutor(4), [rpc.handler(service, _Registrar(self))])
-        watcher = PluginWatcher(registry, self._admit, self._drop)
+        watcher = PluginWatcher(registry, self._admit, self._dismiss)
         self._running = server, watcher
         server.add_insecure_port(rpc.target(self.device_plugin_path / "kubelet.sock"))
         server.start()
@@ -68,10 +77,13 @@ class Kubelet:
         with self._changed:
             running, self._running = self._running, None
             connected, self._connected = self._connected, set()
+            drivers, self._drivers = self._drivers, {}
             self._clients.clear()
             self._current.clear()
         for client in connected:
             client.close()
+        for driver in (each for instances in drivers.values() for each in instances):
+            driver._close()
         if running:
             server, watcher = running
             watcher.stop()
@@ -130,19 +142,60 @@ class Kubelet:
             client.pre_start(ids)
         return allocation
 
+    def drivers(self, name: str) -> list[DraDriver]:
+        """The registered instances of a DRA driver, oldest first."""
+        with self._changed:
+            return list(self._drivers.get(name, ()))
+
+    def wait_for_driver(self, name: str, *, timeout: float = 20.0) -> DraDriver:
+        """The newest instance, once there is one."""
+        with self._changed:
+            if found := self._changed.wait_for(lambda: self._drivers.get(name), timeout):
+                return found[-1]
+        raise TimeoutError(f"gave up on {name} after {timeout} s: it is not registered")
+
     def _client(self, resource: str) -> Client:
         if client := self._clients.get(resource):
             return client
         raise Refused(f"{resource} is not connected")
 
     def _admit(self, info: registration_pb2.PluginInfo, endpoint: Path) -> None:
-        if info.type != "DevicePlugin":
+        if info.type == "DevicePlugin":
+            self._connect(info.name, info.supported_versions, endpoint)
+        elif info.type == "DRAPlugin":
+            self._admit_driver(info.name, info.supported_versions, endpoint)
+        else:
             raise ValueError(f"no handler for the plugin type {info.type!r}")
-        self._connect(info.name, info.supported_versions, endpoint)
 
-    def _connect(self, resource: str, versions: Iterable[str], endpoint: Path) -> None:
-        if "v1beta1" not in versions:
-            raise ValueError(f"none of the versions {list(versions)} is supported")
+    def _admit_driver(self, name: str, versions: Sequence[str], endpoint: Path) -> None:
+        with self._changed:
+            instances = self.drivers(name)
+            if self._dra_versions is not None:
+                version = choose_version(versions, self._dra_versions)
+            else:
+                version = ".".join(map(str, highest_number(versions)))
+                if instances and highest_number([version]) <= highest_number(
+                    [instances[0].version]
+                ):
+                    raise ValueError(f"{name} is registered with version {instances[0].version}")
+                instances = []
+            if any(each.endpoint == endpoint for each in instances):
+                raise ValueError(f"{endpoint} is registered already")
+            if self._running:
+                self._drivers[name] = [*instances, DraDriver(endpoint, version)]
+                self._changed.notify_all()
+
+    def _dismiss(self, info: registration_pb2.PluginInfo, endpoint: Path) -> None:
+        if info.type == "DevicePlugin":
+            self._drop(info.name)
+        with self._changed:
+            for driver in self.drivers(info.name):
+                if driver.endpoint == endpoint:
+                    self._drivers[info.name].remove(driver)
+                    driver._close()
+
+    def _connect(self, resource: str, versions: Sequence[str], endpoint: Path) -> None:
+        choose_version(versions, ["v1beta1"])
         run, client = self._running, Client(endpoint)
         try:
             client.options()

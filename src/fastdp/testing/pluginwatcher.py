@@ -22,7 +22,7 @@ class PluginWatcher:
         self,
         directory: Path,
         register: Callable[[pb.PluginInfo, Path], None],
-        deregister: Callable[[str], None],
+        deregister: Callable[[pb.PluginInfo, Path], None],
     ) -> None:
         self._directory, self._register, self._deregister = directory, register, deregister
         self._watcher = Watcher()
@@ -40,12 +40,12 @@ class PluginWatcher:
 
     def _run(self) -> None:
         self._watcher.watch([str(self._directory)])
-        known: dict[tuple[Path, int, int], str | None] = {}
+        known: dict[tuple[Path, int, int], pb.PluginInfo | None] = {}
         while not self._stopped:
             found = self._sockets()
             for socket in known.keys() - found:
-                if name := known.pop(socket):
-                    self._deregister(name)
+                if info := known.pop(socket):
+                    self._deregister(info, Path(info.endpoint or socket[0]))
             for socket in found - known.keys():
                 known[socket] = self._shake_hands(socket[0])
             self._watcher.wait()
@@ -59,14 +59,14 @@ class PluginWatcher:
                     found.add((path, status.st_ino, status.st_mtime_ns))
         return found
 
-    def _shake_hands(self, path: Path) -> str | None:
-        name = None
+    def _shake_hands(self, path: Path) -> pb.PluginInfo | None:
+        accepted = None
         with contextlib.suppress(grpc.RpcError), rpc.connect(path) as channel:
             info = rpc.method(channel, _SERVICE, "GetInfo")(pb.Empty(), timeout=5)
             try:
                 self._register(info, Path(info.endpoint or path))
-                name, status = info.name, pb.RegistrationStatus(plugin_registered=True)
+                accepted, status = info, pb.RegistrationStatus(plugin_registered=True)
             except ValueError as error:
                 status = pb.RegistrationStatus(error=str(error))
             rpc.method(channel, _SERVICE, "NotifyRegistrationStatus")(status, timeout=5)
-        return name
+        return accepted

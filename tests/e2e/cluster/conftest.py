@@ -131,7 +131,7 @@ class Cluster:
         return self.kubectl("exec", pod, "--", "sh", "-c", f"({script}) 2>&1; true").strip()
 
     def close(self):
-        self.kubectl("delete", "replicasets,pods", "--all")
+        self.kubectl("delete", "pods,resourceclaims", "--all")
         if self.plugin_pods():
             print(self.plugin_log("--ignore-errors"))
         self.undeploy()

@@ -11,7 +11,7 @@ from harness import I915, REPO, fetch
 CHART = REPO / "deploy/chart"
 PROMTOOL = REPO / "build/prometheus/usr/bin/promtool"
 EVERYTHING = {
-    "config": f"resources: [{{name: {I915}, drm: {{device_ids: [0x56a0]}}, shares: 2, memory: 16Gi}}]",
+    "config": f"resources: [{{name: {I915}, drm: {{driver: i915}}, shares: 2, memory: 16Gi}}]",
     "cdi": {"enabled": True},
     "query": {"expose": True},
     "usage": {"enabled": True},

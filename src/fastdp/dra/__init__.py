@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation, over snapshots. Imported only with --dra."""

@@ -1,0 +1,43 @@
+"""resource.k8s.io, in whichever version the server has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from fastdp.cluster.api import Api, ApiError
+from fastdp.model import Error
+
+GROUP = "resource.k8s.io"
+VERSIONS = ("v1", "v1beta2", "v1beta1")
+
+
+class ResourceApi:
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.known_version: str | None = None
+
+    @contextmanager
+    def version(self) -> Iterator[str]:
+        """Looks again after a "not found", since an upgrade of the server can retire a version."""
+        version = self.known_version = self.known_version or self._discover()
+        try:
+            yield version
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                self.known_version = None
+            raise
+
+    def _discover(self) -> str:
+        try:
+            served = [each["version"] for each in self.api.get(f"/apis/{GROUP}")["versions"]]
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            served = []
+        for version in VERSIONS:
+            if version in served:
+                return version
+        raise Error(
+            f"the API server has no {GROUP} {', '.join(VERSIONS)}: --dra needs Kubernetes 1.34, "
+            "or 1.32 with DynamicResourceAllocation and that API enabled"
+        )

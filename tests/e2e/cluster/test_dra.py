@@ -1,0 +1,119 @@
+"""DRA with the real scheduler, kubelet and containerd, and fastdp running from the chart."""
+
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from harness import REPO
+
+
+def create(cluster, example, name=None):
+    text = (REPO / f"examples/dra/{example}.yaml").read_text()
+    text = text.replace("image: busybox", "image: localhost/busybox:lab")
+    for manifest in yaml.safe_load_all(text.replace(f"ame: {example}", f"ame: {name or example}")):
+        cluster.kubectl("create", "-f-", manifest=manifest)
+
+
+def running(cluster, name):
+    """The pod's nodes, once it runs."""
+    cluster.until(lambda: cluster.pod(name)["phase"] == "Running")
+    return cluster.sh(name, "find /dev/dri -maxdepth 1 -type c | sort").split()
+
+
+def nodes(*gpus):
+    return sorted(f"/dev/dri/{node.name}" for gpu in gpus for node in gpu.nodes)
+
+
+def delete(cluster, name):
+    cluster.kubectl("delete", "pod,resourceclaim", name)
+
+
+def unschedulable(cluster, name):
+    conditions = cluster.pod(name).get("conditions", ())
+    return any(each.get("reason") == "Unschedulable" for each in conditions)
+
+
+def slices(cluster):
+    return cluster.get("resourceslices")["items"]
+
+
+def plug(cluster, *address, **options):
+    gpu = cluster.tree.plug(*address, **options)
+    (gpu.sysfs / "mem_info_vram_total").write_text(f"{8 << 30}")
+    return gpu
+
+
+def test_the_examples(cluster):
+    near = [plug(cluster, device=0x56A1) for _ in range(2)]
+    far = plug(cluster, "0000:81:00.0", parents=["pci0000:80"])
+    last = plug(cluster, "0000:c1:00.0", parents=["pci0000:c0"], device=0x56A1)
+    cluster.install(dra={"enabled": True})
+    for example, gpus in (("same-root", near), ("by-model", [far]), ("whole", [last])):
+        create(cluster, example)
+        assert running(cluster, example) == nodes(*gpus)
+    renders = cluster.sh("same-root", "echo $FASTDP_RENDER_NODES")
+    assert sorted(renders.split(",")) == nodes(*near)[2:]
+
+
+def test_fractions_land_two_and_two(cluster):
+    gpus = [plug(cluster), plug(cluster)]
+    cluster.install(dra={"enabled": True, "shareMode": True}, query={"enabled": True})
+    names = [f"part{number}" for number in range(5)]
+    landed = []
+    for name in names[:4]:
+        create(cluster, "fraction", name)
+        landed.append(running(cluster, name))
+    assert sorted(landed) == [nodes(gpus[0])] * 2 + [nodes(gpus[1])] * 2
+    assert cluster.sh("part0", "echo $FASTDP_MILLICORES $FASTDP_MEMORY_BYTES") == f"300 {3 << 30}"
+    cluster.until(lambda: "claim part3" in cluster.in_plugin("fastdp", "status"))
+
+    create(cluster, "fraction", "part4")
+    cluster.until(lambda: unschedulable(cluster, "part4"))
+    delete(cluster, "part1")
+    assert running(cluster, "part4") == landed[1]
+    assert cluster.plugin_log().count("published") == 1  # the server kept our spelling
+
+
+def test_a_faulted_gpu_gets_no_pods_and_comes_back(cluster):
+    gpu = plug(cluster)
+    flags = ["--health-period=200ms", "--health-hold-down=1s"]
+    cluster.install(dra={"enabled": True, "shareMode": True}, args=flags)
+    create(cluster, "fraction", "holder")
+    running(cluster, "holder")
+
+    def shown():
+        (container,) = cluster.pod("holder")["containerStatuses"]
+        statuses = container.get("allocatedResourcesStatus", [])
+        return [each["health"] for status in statuses for each in status.get("resources", ())]
+
+    (gpu.sysfs / "config").write_bytes(b"\xff" * 64)
+    cluster.until(lambda: shown() == ["Unhealthy"])
+    cluster.until(lambda: slices(cluster)[0]["spec"]["devices"][0].get("taints"))
+    create(cluster, "fraction", "late")
+    cluster.until(lambda: unschedulable(cluster, "late"))
+    (gpu.sysfs / "config").write_bytes(bytes(64))
+    cluster.until(lambda: shown() == ["Healthy"])
+    assert running(cluster, "late") == nodes(gpu)
+    assert cluster.undisturbed("holder")
+
+
+def test_restarts_and_a_rolling_update_leave_nothing_behind(cluster):
+    gpus = [plug(cluster), plug(cluster)]
+    cluster.install(dra={"enabled": True})
+    create(cluster, "whole", "before")
+    first = running(cluster, "before")
+
+    old = {each["metadata"]["uid"] for each in slices(cluster)}
+    subprocess.run(["restart-kubelet"], check=True)
+    cluster.until(lambda: {each["metadata"]["uid"] for each in slices(cluster)} - old)
+    cluster.kubectl("delete", "-n", "kube-system", "pods", "--all")
+    cluster.rollout("status")
+    cluster.rollout("restart")
+
+    create(cluster, "whole", "after")
+    assert sorted(first + running(cluster, "after")) == nodes(*gpus)
+    assert cluster.undisturbed("before")
+    delete(cluster, "before"), delete(cluster, "after")
+    folders = Path("/var/run/cdi"), Path("/var/lib/fastdp")
+    cluster.until(lambda: not [p for each in folders for p in each.rglob("*") if p.is_file()])

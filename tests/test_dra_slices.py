@@ -1,0 +1,156 @@
+"""ResourceSlices, against a small API server."""
+
+import pytest
+
+from fastdp.dra.describe import quantity
+
+from harness import REPO, Queried, fetch, free_port, until
+
+FIRST, SECOND = "0000-03-00-0-0x56a0", "0000-04-00-0-0x56a0"
+
+
+def published(api):
+    """The devices by name, or None while the pool is incomplete."""
+    specs = [each["spec"] for each in api.slices()]
+    pools = {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs}
+    if [count for _, count in pools] in ([], [len(specs)]):
+        return {each["name"]: each.get("basic", each) for spec in specs for each in spec["devices"]}
+    return None
+
+
+def wait_for(api, *names):
+    return until(lambda: (found := published(api)) and found.keys() == set(names) and found)
+
+
+def assert_at_rest(api):
+    """Two more looks at the slices write nothing."""
+    writes = len(api.writes())
+    for _ in range(2):
+        calls = len(api.calls)
+        until(lambda calls=calls: api.touch() or len(api.calls) > calls, period=0.02)
+    assert len(api.writes()) == writes
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
+def test_a_gpu_as_intels_users_know_it(node, api, version):
+    api.versions = ["v1alpha3", version]
+    node.touch("/usr/share/misc/pci.ids").write_text("8086  Intel\n\t56a0  DG2 [Arc A770]\n")
+    (node.tree.plug(numa_node=1, vfs=0).sysfs / "mem_info_vram_total").write_text(f"{16 << 30}")
+    node.start("--dra", *api.flags)
+    device = wait_for(api, FIRST)[FIRST]
+    assert {key: next(iter(value.values())) for key, value in device["attributes"].items()} == {
+        "model": "A770", "family": "Arc", "driver": "i915", "sriov": True, "type": "gpu",
+        "pciId": "0x56a0", "health": "Healthy", "numaNode": 1, "resource": "gpu.intel.com/i915",
+        "resource.kubernetes.io/pciBusID": "0000:03:00.0",
+        "resource.kubernetes.io/pcieRoot": "pci0000:00",
+    }
+    assert device["capacity"] == {"memory": {"value": "16Gi"}, "millicores": {"value": "1k"}}
+    (stored,) = api.slices()
+    assert stored["apiVersion"] == f"resource.k8s.io/{version}"
+    assert ("basic" in stored["spec"]["devices"][0]) == (version == "v1beta1")
+    assert stored["metadata"]["ownerReferences"][0]["uid"] == "n1-uid"
+    assert_at_rest(api)
+
+
+def test_says_so_if_the_server_has_no_dra(node, api):
+    api.versions, port = [], free_port()
+    node.tree.plug()
+    node.start("--dra", *api.flags, "--query-port", port)
+    until(lambda: "--dra needs Kubernetes 1.34" in fetch(port, "/readyz")[1])
+    api.versions = ["v1"]
+    until(lambda: fetch(port, "/readyz")[0] == 200)
+
+
+def test_true_through_plugs_deletions_outages_and_restarts(node, api):
+    node.tree.plug()
+    daemon = node.start("--dra", *api.flags)
+    wait_for(api, FIRST)
+    with api.lock:
+        del api.objects[f"resourceslices/{api.slices()[0]['metadata']['name']}"]
+        api.touch()
+    wait_for(api, FIRST)
+
+    api.down = True
+    gpu = node.tree.plug()
+    daemon.wait_for_log("cannot publish")
+    api.down = False
+    wait_for(api, FIRST, SECOND)
+    node.tree.unplug(gpu)
+    (taint,) = until(lambda: published(api)[SECOND].get("taints"))
+    assert (taint["key"], taint["effect"]) == ("gpu.intel.com/unhealthy", "NoSchedule")
+    node.tree.plug(gpu.address, card=9)
+    until(lambda: "taints" not in published(api)[SECOND])
+
+    daemon.stop()
+    writes = len(api.writes())
+    Queried(node, "--dra", *api.flags)
+    assert_at_rest(api)
+    assert len(api.writes()) == writes
+
+
+def test_eviction_is_opt_in_and_never_for_a_cordon(node, api):
+    gpu = node.tree.plug()
+    node.tree.plug(), node.touch("/state/cordon-v1/0000:04:00.0")
+    node.start("--dra", "--dra-evict", *api.flags)
+    assert wait_for(api, FIRST, SECOND)[SECOND]["taints"][0]["effect"] == "NoSchedule"
+    node.tree.unplug(gpu)
+    assert until(lambda: published(api)[FIRST].get("taints"))[0]["effect"] == "NoExecute"
+
+
+@pytest.mark.parametrize(("flags", "slices"), [([], 4), (["--share-mode"], 200)])
+def test_two_hundred_devices(node, api, flags, slices):
+    gpus = [node.tree.plug(render=1000 + number) for number in range(200)]
+    node.start("--dra", *api.flags, *flags)
+    until(lambda: len(published(api) or ()) == 200)
+    assert len(api.slices()) == len(api.writes()) == slices
+    node.tree.unplug(gpus[100])
+    until(lambda: any("taints" in each for each in published(api).values()))
+    assert_at_rest(api)
+    assert len(api.writes()) == slices + 1
+
+
+def test_dropped_fields_cause_one_warning_and_no_loop(node, api):
+    api.dropped = ["taints", "allowMultipleAllocations"]
+    node.tree.plug()
+    gpu = node.tree.plug()
+    daemon = node.start("--dra", "--share-mode", *api.flags)
+    for _ in range(2):
+        assert "requestPolicy" not in wait_for(api, FIRST, SECOND)[FIRST]["capacity"]["millicores"]
+        node.tree.unplug(gpu)
+        wait_for(api, FIRST)
+        assert_at_rest(api)
+        gpu = node.tree.plug()
+    assert [daemon.log.count(f"drops {field}") for field in api.dropped] == [1, 1]
+
+
+def test_path_devices_and_dummies_and_config_edits(node, api):
+    node.touch("/dev/fuse")
+    fuse = "{name: a.io/fuse, groups: {count: 2, paths: {path: /dev/fuse}}}"
+    dummy = f"{{name: a.io/dummy, dummy: {REPO}/examples/dummy-devices.json}}"
+    node.start("--dra", *api.flags, "--config", node.configure(f"resources: [{fuse}, {dummy}]"))
+
+    def stems():
+        return sorted(name.rpartition("-")[0] for name in published(api) or ())
+
+    until(lambda: stems() == ["dev-1", "dev-2", "fuse", "fuse"])
+    assert {each["spec"]["driver"] for each in api.slices()} == {"a.io"}
+    node.configure(f"resources: [{fuse}]")
+    until(lambda: stems() == ["fuse", "fuse"])
+
+
+def test_of_two_instances_that_differ_the_newer_publishes(node, api):
+    node.tree.plug()
+    node.start("--dra", *api.flags).wait_for_log("published")
+    newer = node.start("--dra", "--share-mode", *api.flags)
+    newer.wait_for_log("is listening")
+    until(lambda: "allowMultipleAllocations" in published(api)[FIRST])
+    until(lambda: api.touch() or "a newer instance publishes them" in node.processes[0].log)
+    until(lambda: "allowMultipleAllocations" in published(api)[FIRST])
+    assert_at_rest(api)
+    newer.stop()
+    until(lambda: "allowMultipleAllocations" not in published(api)[FIRST])
+
+
+def test_quantities():
+    texts = ["300", "1k", "3Gi", "1.5Gi", "2e3", "2500m", "0"]
+    assert list(map(quantity, texts)) == [300, 1000, 3 << 30, 3 << 29, 2000, 2, 0]
