@@ -59,8 +59,10 @@ class View:
             card = device.card if isinstance(device, Gpu) else None
             pods = holders.get(device.name, [])
             claims = [share for share in shares or () if share.device == device.name]
-            in_use: float | None = None if self.held is None else _in_use(pods)
-            if shares is not None:
+            in_use: float | None
+            if shares is None:
+                in_use = None if self.held is None else _in_use(pods)
+            else:
                 in_use = round(sum(share.part for share in claims) * len(device.ids), 4)
             yield {
                 "resource": resource.name,
