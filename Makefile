@@ -5,7 +5,7 @@ C_TESTS := $(addprefix tests/test_,devscan.py watch.py hotplug.py health_pushed.
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 
-.PHONY: demo test lint sanitize fuzz packaging bench e2e protos clean
+.PHONY: demo test lint sanitize fuzz packaging bench soak e2e protos clean
 
 demo: .venv/installed
 	@$(BIN)/fastdp demo
@@ -14,12 +14,17 @@ test: .venv/installed
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
-	$(BIN)/pytest benchmarks -q $(ARGS)
+	PEER=$(abspath $(PEER)) $(BIN)/pytest benchmarks -q --show-capture=no \
+	  --benchmark-columns=min,median,max,rounds $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/pytest tests/soak.py -q -rP --show-capture=stdout $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/hadolint Dockerfile
 	rm -rf build/protos && mkdir -p build/protos
 	$(PROTOC) --python_out=build/protos --pyi_out=build/protos

@@ -1,79 +1,71 @@
-"""The daemon, in its own process, as the kubelet sees it."""
+"""The default daemon, in its own process, as the kubelet sees it."""
 
 import os
+import statistics
+import subprocess
 import sys
 import time
-from time import perf_counter
 
-import psutil
 import pytest
 
-from fastdp.api import deviceplugin_pb2 as pb
-from fastdp.api import rpc
+from harness import I915
+from measure import (
+    GPUS,
+    allocation,
+    empty_rpc,
+    idle_millicores,
+    mebibytes,
+    plug,
+    restart_kubelet,
+    serve,
+    time_to_list,
+)
 
-from fakes import Proc
-from harness import I915, Queried, until
-
-GPUS = 8
-XE = "gpu.intel.com/xe"
-
-
-def timed_call(node, method, request):
-    """A function that returns one call's round trip, up to the arrival of the reply's bytes."""
-    (socket,) = node.sockets()
-    service = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
-    call = rpc.method(rpc.connect(socket), service, method, lambda _: perf_counter())
-    encoded = request.SerializeToString()
-
-    def sample():
-        start = perf_counter()
-        return call(encoded) - start
-
-    return sample
-
-
-def empty_rpc(node):
-    return timed_call(node, "GetDevicePluginOptions", pb.Empty())
+# What any synchronous grpcio server costs while it does nothing.
+BARE_GRPC = """
+import concurrent.futures, signal, sys, grpc
+server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+server.add_insecure_port(f"unix:{sys.argv[1]}")
+server.start()
+signal.pause()
+"""
 
 
-def time_to_list(node, action, resource=I915):
-    start = perf_counter()
-    action()
-    return (
-        node.kubelet.wait_for(resource, lambda devices: devices.received > start).received - start
-    )
-
-
-def lose_and_return(node, path, resource=I915):
-    latency = time_to_list(node, path.unlink, resource)
-    time_to_list(node, path.touch, resource)
-    return latency
-
-
-def serve(node, *flags):
-    gpus = [node.tree.plug(numa_node=index % 2) for index in range(GPUS)]
-    for gpu in gpus:  # what the health poll reads
-        (gpu.sysfs / "config").write_bytes(bytes(64))
-        (gpu.sysfs / "power").mkdir()
-        (gpu.sysfs / "power/runtime_status").write_text("active\n")
-    daemon = node.start(*flags)
-    node.kubelet.wait_for(I915)
-    return gpus, daemon
-
-
-@pytest.mark.parametrize("shares", [1, 100])
-def test_node_unlinked(node, bench, shares):
+@pytest.mark.parametrize(("shares", "target"), [(1, 1.1), (100, 1.3)])
+def test_node_unlinked(node, bench, shares, target):
     gpus, _ = serve(node, "--shared-dev-num", shares)
-    card = gpus[3].nodes[0]
+    card, ids = gpus[3].nodes[0], GPUS * shares
 
     def lose():
         latency = time_to_list(node, card.unlink)
-        assert len(node.kubelet.wait_for(I915).healthy) == (GPUS - 1) * shares
+        assert len(node.kubelet.wait_for(I915).healthy) == ids - shares
         time_to_list(node, card.touch)
         return latency
 
-    medians = bench.compare(lose, empty_rpc(node))
-    bench.ratio(f"node unlinked -> list, {GPUS * shares} IDs, / RPC", medians, at_most=1.5)
+    medians = bench.compare(lose, empty_rpc(node), rounds=1000)
+    bench.ratio(f"GPU lost -> list, {ids} IDs / RPC", medians, at_most=target)
+    ours, rpcs = (statistics.quantiles(each, n=100)[98] for each in bench.samples)
+    bench.ratio(
+        f"its p99, {ids} IDs / (5 medians, or RPC's p99)",
+        (ours, max(5 * medians[0], rpcs)),
+        at_most=1,
+    )
+
+
+@pytest.mark.parametrize("count", [8, 80])
+def test_node_returned(node, bench, count):
+    card = serve(node, count=count)[0][3].nodes[0]
+
+    def restore():
+        time_to_list(node, card.unlink)
+        time.sleep(0.01)
+        return time_to_list(node, card.touch)
+
+    bench.ratio(
+        f"GPU returned -> list, {count} GPUs / RPC",
+        bench.compare(restore, empty_rpc(node)),
+        at_most=2.5,
+    )
 
 
 @pytest.mark.parametrize("blocked", [False, True], ids=["idle", "read-blocked"])
@@ -92,76 +84,13 @@ def test_uevent(node, uevents, bench, blocked):
         node.kubelet.wait_for(I915, lambda devices: len(devices.healthy) == GPUS)
         return received - sent
 
-    measure = f"wedge uevent -> list{', a read blocked' * blocked}, / RPC"
+    measure = f"wedge uevent -> list{', a read blocked' * blocked} / RPC"
     bench.ratio(measure, bench.compare(wedge, empty_rpc(node)), at_most=1.5)
-
-
-SCRAPER = """
-import http.client, sys
-for _ in range(100_000):
-    connection = http.client.HTTPConnection("127.0.0.1", sys.argv[1])
-    connection.request("GET", "/metrics")
-    connection.getresponse().read()
-"""
-
-
-def test_everything_on(node, bench, pod_resources, api):
-    """Two daemons take turns: a default one, and one that is sampling and being scraped."""
-    gpus, proc = [node.tree.plug() for _ in range(GPUS)], Proc(node)
-    for pid in range(1000):
-        proc.spawn(pid + 1, f"pod{pid // 25}")
-        if pid % 25 == 0:
-            fdinfo = f"drm-client-id: {pid}\ndrm-engine-render: 1 ns\ndrm-total-local0: 1 MiB\n"
-            proc.open(pid + 1, 5, f"/dev/dri/{gpus[pid % GPUS].nodes[1].name}", fdinfo)
-            pod_resources.hold(f"pod{pid // 25}", I915, f"card{pid % GPUS}-{pid // 200}")
-    config = node.configure(f"resources: [{{name: {I915}, drm: {{driver: i915}}, shares: 5}}]")
-    busy = Queried(
-        node,
-        *("--config", config, "--cdi", "--usage", *api.flags),
-        *("--node-labels", "a=b", "--delete-rejected-pods"),
-    )
-    until(lambda: len(busy.json("usage")) == 40)
-    spare = node.tree.plug(driver="xe")
-    node.start("--resource", XE, "--shared-dev-num", 40)
-    node.kubelet.wait_for(XE)
-    scraper = node.spawn([sys.executable, "-c", SCRAPER, busy.port])
-
-    def while_idle():  # with the others stopped, so that the machine is idle too
-        scraper.freeze(), busy.daemon.freeze()
-        time.sleep(0.01)
-        latency = lose_and_return(node, spare.nodes[0], XE)
-        busy.daemon.thaw(), scraper.thaw()
-        return latency
-
-    medians = bench.compare(lambda: lose_and_return(node, gpus[3].nodes[0]), while_idle, pace=0.03)
-    scraper.stop()
-    rss = psutil.Process(busy.daemon.pid).memory_info().rss / 2**20
-    bench.ratio("node unlinked -> list, scraped and sampling / idle", medians, at_most=3)
-    bench.judge("RSS, everything on", rss, "MiB", at_most=70)
-
-
-def test_path_device_unlinked(node, bench):
-    gpus = [node.tree.plug() for _ in range(GPUS)]
-    port = node.touch(*(f"/dev/serial/ttyUSB{index}" for index in range(GPUS)))
-    serial = "{name: serial, groups: [{paths: [{path: /dev/serial/ttyUSB*}]}]}"
-    node.start("--resource", I915, "--device", serial)
-    node.kubelet.wait_for(I915), node.kubelet.wait_for("squat.ai/serial")
-
-    medians = bench.compare(
-        lambda: lose_and_return(node, port, "squat.ai/serial"),
-        lambda: lose_and_return(node, gpus[3].nodes[0]),
-    )
-    bench.ratio("path device unlinked -> list, / the same for a GPU", medians, at_most=1.2)
 
 
 @pytest.mark.parametrize("shares", [1, 100])
 def test_kubelet_restart(node, bench, shares):
     serve(node, "--shared-dev-num", shares)
-
-    def restart():
-        node.kubelet.stop()
-        time.sleep(0.05)  # a kubelet is away for a while: the daemon is backing off by now
-        return time_to_list(node, node.kubelet.start)
 
     def rpc_to_new_socket():
         call = empty_rpc(node)
@@ -169,28 +98,39 @@ def test_kubelet_restart(node, bench, shares):
         time.sleep(0.01)
         return call()
 
-    medians = bench.compare(restart, rpc_to_new_socket, rounds=50)
-    bench.ratio(f"kubelet restart -> list, {GPUS * shares} IDs, / RPC", medians, at_most=30)
+    medians = bench.compare(lambda: restart_kubelet(node), rpc_to_new_socket, rounds=50)
+    bench.ratio(f"kubelet restart -> list, {GPUS * shares} IDs / RPC", medians, at_most=30)
 
 
 @pytest.mark.parametrize("shares", [1, 100])
 def test_allocate(node, bench, shares):
     serve(node, "--shared-dev-num", shares)
-    request = pb.AllocateRequest(containers=[pb.DeviceIds(ids=["card3-0"])])
-    medians = bench.compare(timed_call(node, "Allocate", request), empty_rpc(node))
-    bench.ratio(f"Allocate, {GPUS * shares} IDs, / RPC", medians, at_most=1.25)
+    medians = bench.compare(allocation(node.sockets()[0], "card3-0"), empty_rpc(node), rounds=200)
+    bench.ratio(f"Allocate, {GPUS * shares} IDs / RPC", medians, at_most=1.25)
 
 
-@pytest.mark.parametrize("shares", [1, 100])
-def test_idle(node, bench, shares):
-    _, daemon = serve(node, "--shared-dev-num", shares)
+def test_start(node, bench):
+    plug(node)
+
+    def start():
+        latency = time_to_list(node, node.start)
+        node.processes[-1].stop()
+        return latency
+
+    def imports():
+        modules = "grpc, google.protobuf.internal.builder, absl.flags, absl.logging"
+        code = f"import {modules}, time; print(time.perf_counter())"
+        began = time.perf_counter()
+        return float(subprocess.check_output([sys.executable, "-c", code])) - began
+
+    medians = bench.compare(start, imports, rounds=20)
+    bench.ratio("start -> list / importing grpc, protobuf, absl", medians, at_most=1.25)
+
+
+def test_idle(node, bench):
+    _, daemon = serve(node)
     node.kubelet.allocate(I915, ["card0-0"])
-    cpu_clock = ~daemon.pid << 3 | 2  # what clock_getcpuclockid returns; finer than /proc's ticks
-    window = 0.1 if bench.quick else 31  # takes in a safety rescan
-    time.sleep(window / 3)  # gRPC's own threads take a few seconds to calm down
-    before = time.clock_gettime(cpu_clock)
-    time.sleep(window)
-    millicores = (time.clock_gettime(cpu_clock) - before) / window * 1000
-    rss = psutil.Process(daemon.pid).memory_info().rss / 2**20
-    bench.judge(f"RSS, {GPUS * shares} IDs", rss, "MiB", at_most=45)
-    bench.judge(f"idle millicores, {GPUS * shares} IDs", millicores, "", at_most=1)
+    bare = node.spawn([sys.executable, "-c", BARE_GRPC, node.kubelet.root / "bare.sock"])
+    ours, floor = idle_millicores([daemon, bare], bench.quick)
+    bench.judge("RSS", mebibytes(daemon), "MiB", at_most=45)
+    bench.judge("idle", ours, "mCPU", at_most=1, detail=f"a bare grpcio server: {floor:.2f}")

@@ -3,12 +3,13 @@
 import os
 import re
 from pathlib import Path
-from time import perf_counter
 
 import pytest
 
 from fastdp.devscan import Tree
 from fastdp.testing import FakeTree
+
+from measure import timed
 
 
 def python_scan(root):
@@ -48,15 +49,6 @@ def c_scanner(tree, gpus):
     return Tree(f"{tree.root}/sys", f"{tree.root}/dev").scan
 
 
-def timed(function, *arguments):
-    def sample():
-        start = perf_counter()
-        function(*arguments)
-        return perf_counter() - start
-
-    return sample
-
-
 @pytest.mark.parametrize("gpus", [8, 80])
 def test_against_python(tree, bench, gpus):
     scan = c_scanner(tree, gpus)
@@ -67,9 +59,8 @@ def test_against_python(tree, bench, gpus):
         )
         for c in scan()
     )
-    c, python = bench.compare(timed(scan), timed(python_scan, tree.root), rounds=100, pace=0)
-    detail = f"{python * 1000:.3f} ms against {c * 1000:.3f} ms"
-    bench.judge(f"Python scan / C scan, {gpus} GPUs", python / c, "x", at_least=4, detail=detail)
+    medians = bench.compare(timed(scan), timed(python_scan, tree.root), rounds=100, pace=0)
+    bench.speedup(f"Python scan / C scan, {gpus} GPUs", medians, at_least=4)
 
 
 def test_growth(tree, bench):

@@ -1,15 +1,17 @@
 """Measures in pairs, and ends the run with a table of ratios against their targets."""
 
+import json
 import os
 import statistics
 import time
+from pathlib import Path
 
 import pytest
 
 QUICK = bool(os.environ.get("BENCH_QUICK"))  # shows that the benchmarks run; judges nothing
 PACE = 0.01  # between samples, since real events find the daemon idle and its caches cold
 
-_rows = []
+_rows, _medians = [], {}
 
 
 class Clock:
@@ -26,9 +28,9 @@ class Bench:
     quick = QUICK
 
     def __init__(self, request):
-        self._request = request
+        self._request, self.missed = request, []
 
-    def compare(self, subject, baseline, rounds=300, pace=PACE):
+    def compare(self, subject, baseline, rounds=300, pace=PACE, warmup=3):
         """Interleaves two functions that return seconds, and returns their medians."""
         benchmark = self._request.getfixturevalue("benchmark")
         baselines = []
@@ -41,30 +43,45 @@ class Bench:
         def sample():
             Clock.now += subject()
 
-        benchmark.pedantic(sample, setup=setup, rounds=3 if QUICK else rounds, warmup_rounds=3)
-        benchmark.extra_info["baseline_median"] = statistics.median(baselines)
-        return benchmark.stats["median"], statistics.median(baselines)
+        benchmark.pedantic(sample, setup=setup, rounds=3 if QUICK else rounds, warmup_rounds=warmup)
+        self.samples = benchmark.stats["data"], baselines[warmup:]
+        return tuple(map(statistics.median, self.samples))
 
-    def ratio(self, measure, medians, *, at_most):
-        ours, baseline = medians
-        detail = f"{ours * 1000:.3f} ms against {baseline * 1000:.3f} ms"
-        self.judge(measure, ours / baseline, "x", at_most=at_most, detail=detail)
+    def ratio(self, measure, medians, *, at_most=None):
+        _medians[measure] = ours, baseline = medians
+        self.judge(measure, ours / baseline, "x", at_most=at_most, detail=_against(ours, baseline))
+
+    def speedup(self, measure, medians, *, at_least=None):
+        _medians[measure] = ours, baseline = medians
+        self.judge(
+            measure, baseline / ours, "x", at_least=at_least, detail=_against(baseline, ours)
+        )
 
     def judge(self, measure, value, unit, *, at_most=None, at_least=None, detail=""):
-        met = value <= at_most if at_least is None else value >= at_least
-        target = f"<= {at_most}" if at_least is None else f">= {at_least}"
-        verdict = "met" if met else "MISSED"
-        _rows.append(f"{measure:<52}{value:7.2f} {unit:<4}{target:<9}{verdict:<8}{detail}")
-        assert met or QUICK, _rows[-1]
+        target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
+        met = (at_least or 0) <= value <= (at_most or value)
+        verdict = "" if not target else "met" if met else "MISSED"
+        _rows.append(f"{measure:<54}{value:8.2f} {unit:<5}{target:<9}{verdict:<8}{detail}")
+        if not met:
+            self.missed.append(measure)
+
+
+def _against(first, second):
+    return f"{first * 1000:.3f} ms against {second * 1000:.3f} ms"
 
 
 @pytest.fixture
 def bench(request):
     request.node.add_marker(pytest.mark.benchmark(timer=Clock.read))
-    return Bench(request)
+    bench = Bench(request)
+    yield bench
+    if bench.missed and not QUICK:
+        pytest.fail(f"missed: {'; '.join(bench.missed)}", pytrace=False)
 
 
 def pytest_terminal_summary(terminalreporter):
+    Path("build").mkdir(exist_ok=True)
+    Path("build/bench.json").write_text(json.dumps(_medians, indent=1))
     terminalreporter.section("targets")
     for row in _rows:
         terminalreporter.line(row)

@@ -39,8 +39,15 @@ def test_a_gpu_as_intels_users_know_it(node, api, version):
     node.start("--dra", *api.flags)
     device = wait_for(api, FIRST)[FIRST]
     assert {key: next(iter(value.values())) for key, value in device["attributes"].items()} == {
-        "model": "A770", "family": "Arc", "driver": "i915", "sriov": True, "type": "gpu",
-        "pciId": "0x56a0", "health": "Healthy", "numaNode": 1, "resource": "gpu.intel.com/i915",
+        "model": "A770",
+        "family": "Arc",
+        "driver": "i915",
+        "sriov": True,
+        "type": "gpu",
+        "pciId": "0x56a0",
+        "health": "Healthy",
+        "numaNode": 1,
+        "resource": "gpu.intel.com/i915",
         "resource.kubernetes.io/pciBusID": "0000:03:00.0",
         "resource.kubernetes.io/pcieRoot": "pci0000:00",
     }

@@ -52,25 +52,25 @@ def _run(arguments: list[str]) -> None:
 
             daemon.run(config)
         case ["list"]:
-            from fastdp import listing
+            from fastdp.commands import listing
 
             listing.run(to_config(given), given.switch("json"))
         case ["status"]:
-            from fastdp import status
+            from fastdp.commands import status
 
             status.run(to_config(given), as_json=given.switch("json"), watch=given.switch("watch"))
         case ["cordon", device]:
-            from fastdp.cordon import cordon
+            from fastdp.commands.cordon import cordon
 
             cordon(to_config(given), device, given.text("reason"))
         case ["uncordon", device]:
-            from fastdp.cordon import uncordon
+            from fastdp.commands.cordon import uncordon
 
             uncordon(to_config(given), device)
         case ["cordon" | "uncordon" as command]:
             raise Error(f"{command} needs a DEVICE: a bus address, or a name like card0")
         case ["demo"]:
-            from fastdp import demo
+            from fastdp.commands import demo
 
             demo.run()
         case words:

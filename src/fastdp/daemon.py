@@ -18,7 +18,6 @@ from fastdp.config import (
     Resource,
     Selector,
 )
-from fastdp.deviceplugin.service import Granter
 from fastdp.features import Features
 from fastdp.follow import RESCAN_PERIOD, Follower
 from fastdp.grants.gpu import GpuGranter, monitoring_grant
@@ -28,7 +27,7 @@ from fastdp.health.poller import Poller
 from fastdp.health.wedges import Wedges
 from fastdp.inventory import EMPTY, Inventory
 from fastdp.journal import Journal
-from fastdp.model import Device, Error, Grant
+from fastdp.model import Device, Error, Grant, Granter
 from fastdp.offer import Offer, PluginOffer
 from fastdp.periodic import Periodic
 from fastdp.sources import dummy

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from fastdp.api.registration_pb2 import PluginInfo
 from fastdp.cluster.api import Api
 from fastdp.config import Config, DraConfig, Resource
-from fastdp.deviceplugin.service import Granter
 from fastdp.dra.claims import Store
 from fastdp.dra.describe import MILLICORES, Style
 from fastdp.dra.pool import Member, Pool
@@ -18,7 +17,7 @@ from fastdp.dra.specs import Specs
 from fastdp.follow import RESCAN_PERIOD
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.registration import AwaitWatcher
-from fastdp.model import Error, Share
+from fastdp.model import Error, Granter, Share
 from fastdp.offer import Offer
 from fastdp.periodic import Periodic
 from fastdp.sources.facts import Facts

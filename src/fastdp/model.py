@@ -1,6 +1,6 @@
 """The frozen records that every layer shares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike, fspath
 from typing import NamedTuple
@@ -125,6 +125,9 @@ class Grant(NamedTuple):
     mounts: tuple[Mount, ...]
     env: Mapping[str, str]
     cdi_devices: tuple[str, ...] = ()
+
+
+Granter = Callable[[Sequence[Device]], Grant]
 
 
 def grant(devices: Sequence[Device]) -> Grant:

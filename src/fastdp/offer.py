@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 
 from fastdp.api.registration_pb2 import PluginInfo
 from fastdp.config import KubeletConfig, Resource
-from fastdp.deviceplugin.service import VERSION, DevicePlugin, Granter
+from fastdp.deviceplugin.service import VERSION, DevicePlugin
 from fastdp.inventory import Inventory, Snapshot
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.registration import AwaitWatcher, CallKubelet, Registration
-from fastdp.model import Error, Share
+from fastdp.model import Error, Granter, Share
 from fastdp.supervisor import Supervisor
 from fastdp.tally import Tally
 

@@ -13,7 +13,7 @@ from fastdp.deviceplugin import policies
 from fastdp.deviceplugin.catalog import Catalog
 from fastdp.inventory import Inventory
 from fastdp.kubelet.link import Link
-from fastdp.model import Device, Faults, Grant, explain, grant
+from fastdp.model import Device, Faults, Grant, Granter, explain, grant
 from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ _CODES = {
     "other": grpc.StatusCode.INTERNAL,
 }
 
-Granter = Callable[[Sequence[Device]], Grant]
 PreStart = Callable[[list[Device]], object]
 
 

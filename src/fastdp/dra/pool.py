@@ -2,12 +2,12 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fastdp.config import Resource
 from fastdp.inventory import Inventory
-from fastdp.model import Device, Fault, Grant
+from fastdp.model import Device, Fault, Granter
 from fastdp.sources.gpus import Gpu
 from fastdp.tally import Tally
 
@@ -15,7 +15,7 @@ from fastdp.tally import Tally
 class Member(NamedTuple):
     resource: Resource
     inventory: Inventory
-    grant: Callable[[Sequence[Device]], Grant]
+    grant: Granter
     tally: Tally
 
 

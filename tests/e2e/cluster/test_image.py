@@ -39,7 +39,7 @@ def test_the_image_is_slim_and_the_pod_has_no_privileges(cluster):
     assert "Seccomp:\t2" in status
     assert inside("sh", "-c", "command -v cc gcc pip; ls /var/run/secrets 2>&-; true") == ""
     imports = inside("sh", "-c", "PYTHONVERBOSE=1 fastdp list --dev-root /host/dev 2>&1")
-    assert "fastdp/__pycache__/listing" in imports
+    assert "commands/__pycache__/listing" in imports
     assert "could not create" not in imports  # which it says of byte-code that it had to compile
     assert "Arc A770" in imports
 

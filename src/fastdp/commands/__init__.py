@@ -1,0 +1,1 @@
+"""Every command but the daemon itself."""
