@@ -14,11 +14,12 @@ test: .venv/installed
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
+	$(BIN)/python -m compileall -q src # as in the image
 	PEER=$(abspath $(PEER)) $(BIN)/pytest benchmarks -q --show-capture=no \
 	  --benchmark-columns=min,median,max,rounds $(ARGS)
 
 soak: .venv/installed
-	$(BIN)/pytest tests/soak.py -q -rP --show-capture=stdout $(ARGS)
+	$(BIN)/pytest tests/soak.py -q --show-capture=no $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check

@@ -19,14 +19,10 @@ def x(milliseconds):
 
 
 medians = json.loads(Path("build/bench.json").read_text())
-print(
-    '<svg xmlns="http://www.w3.org/2000/svg" width="760" height="240" font-family="sans-serif">'
-)
-print('<style>text { font-size: 13px }</style>')
+print('<svg xmlns="http://www.w3.org/2000/svg" width="760" height="240" font-family="sans-serif">')
+print("<style>text { font-size: 13px }</style>")
 print('<rect width="760" height="240" fill="white"/>')
-print(
-    '<text x="200" y="20" font-weight="bold">Median latency, on a log scale</text>'
-)
+print('<text x="200" y="20" font-weight="bold">Median latency, on a log scale</text>')
 for tick in (0.01, 0.1, 1, 10, 100, 1000, 10000):
     print(f'<path d="M{x(tick)} 32V212" stroke="#ddd"/>')
     print(f'<text x="{x(tick)}" y="228" text-anchor="middle">{tick:,} ms</text>')

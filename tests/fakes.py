@@ -64,7 +64,7 @@ class ApiServer:
 
     def __init__(self, directory):
         self.objects, self.calls = {}, []
-        self.token, self.down = "one", False
+        self.token, self.down, self.impostor = "one", False, False
         self.versions, self.dropped, self.revision = ["v1alpha3", "v1beta1", "v1"], [], 0
         self.lock = threading.Condition()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -169,7 +169,7 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 status, reply = api.answer(self.command, url.path, dict(parse_qsl(url.query)), body)
                 api.calls.append((self.command, url.path, body))
-            data = json.dumps(reply).encode()
+            data = json.dumps({} if api.impostor else {"kind": "Some", **reply}).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()

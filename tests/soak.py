@@ -120,7 +120,7 @@ class Soak:
 
 
 @pytest.mark.timeout(60 + ROUNDS)
-def test_soak(node, uevents):
+def test_soak(node, uevents, capsys):
     soak = Soak(node, uevents)
     scraper = node.spawn([*uevents.inside, sys.executable, "-c", SCRAPER], stdout=subprocess.PIPE)
     with constantly(lambda: node.kubelet.allocate(I915, ["card0-0"])) as allocations:
@@ -133,8 +133,9 @@ def test_soak(node, uevents):
     scraper.stop()
     scrapes = len(scraper.popen.stdout.read())
     kills = len(node.processes) - 3
-    print(f"{ROUNDS} rounds, {len(allocations)} allocations, {scrapes} scrapes, {kills} kills")
-    print(f"MiB, threads and descriptors: {early} two fifths in, {late} at the end")
+    with capsys.disabled():
+        print(f"{ROUNDS} rounds, {len(allocations)} allocations, {scrapes} scrapes, {kills} kills")
+        print(f"MiB, threads and descriptors: {early} two fifths in, {late} at the end")
     assert allocations
     assert scrapes
     assert "a restart would forget a wedged GPU" in soak.daemon.log

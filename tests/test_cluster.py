@@ -45,7 +45,9 @@ def test_an_outage_and_a_new_token_affect_no_device(node, api):
     daemon.wait_for_log("cannot label the node")
     node.tree.plug()
     node.kubelet.wait_for(I915, healthy("card0-0", "card1-0"))
-    api.down = False
+    api.down, api.impostor = False, True
+    daemon.wait_for_log("the reply is not from an API server", 2)
+    api.impostor = False
     until(lambda: labels(api))
     api.token = "two"
     api.token_file.write_text("two")
@@ -68,6 +70,7 @@ def test_deletes_only_rejected_pods_that_will_be_replaced(node, api):
         "not-ours": ("spec", {"containers": [{"resources": {"limits": {"a.b/c": "1"}}}]}),
         "bare": ("metadata", {"ownerReferences": []}),
         "only-owned": ("metadata", {"ownerReferences": [{"kind": "ConfigMap"}]}),
+        "mirror": ("metadata", {"ownerReferences": [{"kind": "Node", "controller": True}]}),
         "rejected": ("spec", {}),
         "rejected-init": (
             "spec",

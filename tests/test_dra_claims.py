@@ -5,7 +5,7 @@ import json
 import shutil
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from fastdp.api import podresources_pb2
 from fastdp.testing import Claim, Kubelet, Refused
 
-from harness import REPO, Node, Queried, fetch, run, until
+from harness import I915, REPO, Node, Queried, fetch, run, until
 
 DRIVER = "gpu.intel.com"
 FIRST, SECOND = "0000-03-00-0-0x56a0", "0000-04-00-0-0x56a0"
@@ -192,6 +192,26 @@ def test_format_1_opens_and_a_damaged_record_is_set_aside(node, api, gpus):
     assert damaged.with_suffix(".json.damaged").exists()
 
 
+def test_a_stray_or_later_record_leaves_other_claims_true(node, api, gpus):
+    driver = start(node, api)
+    outcome = prepare(driver, api.allocate("c", FIRST))
+    node.touch(f"/state/claims/{DRIVER}/c-uid.bak.json")
+    node.touch(f"/state/claims/{DRIVER}/a-later-uid.json").write_text('{"version": 2}')
+    node.tree.unplug(gpus[0])
+    moved = node.tree.plug(gpus[0].address, card=7, render=140)
+    until(lambda: (resolve(node, outcome) or [None])[0] == moved.nodes)
+    assert "a later release wrote" in prepare(driver, api.allocate("new", SECOND)).error
+
+
+def test_a_hung_api_server_does_not_hold_up_unprepare(node, api, gpus):
+    driver = start(node, api)
+    claims = [api.allocate(f"c{number}", FIRST, adminAccess=True) for number in range(20)]
+    with ThreadPoolExecutor(20) as pool, api.lock:
+        calls = [pool.submit(prepare, driver, claim) for claim in claims]
+        assert "slow to answer" in next(as_completed(calls)).result().error
+        assert not driver.unprepare(claims[0])["c0-uid"].error
+
+
 def test_a_cdi_directory_that_cannot_be_written(node, api, gpus):
     blocker = node.touch("/cdi")
     error = prepare(start(node, api), api.allocate("c", FIRST)).error
@@ -239,6 +259,7 @@ def test_the_health_stream(node, api, gpus, version):
     assert next(lists).faults == {FIRST: None, SECOND: None}
     node.tree.unplug(gpus[1])
     assert next(e for e in lists if e.faults[SECOND]).faults[SECOND] == "card1 was removed"
+    until(lambda: queried.metric("event_to_send_seconds_count", resource=I915) >= [1])
     if version == "v1":
         assert next(lists).faults[SECOND]  # sent again, with no change to cause it
     node.kubelet.stop()

@@ -140,6 +140,10 @@ def test_path_devices_and_dummies_and_config_edits(node, api):
         return sorted(name.rpartition("-")[0] for name in published(api) or ())
 
     until(lambda: stems() == ["dev-1", "dev-2", "fuse", "fuse"])
+    assert {each["attributes"]["type"]["string"] for each in published(api).values()} == {
+        "path",
+        "dummy",
+    }
     assert {each["spec"]["driver"] for each in api.slices()} == {"a.io"}
     node.configure(f"resources: [{fuse}]")
     until(lambda: stems() == ["fuse", "fuse"])
@@ -151,7 +155,9 @@ def test_of_two_instances_that_differ_the_newer_publishes(node, api):
     newer = node.start("--dra", "--share-mode", *api.flags)
     newer.wait_for_log("is listening")
     until(lambda: "allowMultipleAllocations" in published(api)[FIRST])
-    until(lambda: api.touch() or "a newer instance publishes them" in node.processes[0].log)
+    until(
+        lambda: api.touch() or "slices of gpu.intel.com: a newer instance" in node.processes[0].log
+    )
     until(lambda: "allowMultipleAllocations" in published(api)[FIRST])
     assert_at_rest(api)
     newer.stop()

@@ -53,7 +53,7 @@ dra:
   driver: gpu.intel.com
   shareMode: false
   evict: false
-  # DeviceClasses: each name's CEL selector, beyond the driver. One named after the driver is added.
+  # DeviceClasses: each name's CEL selector, beyond the driver. The GPUs get the driver's name.
   classes: {}
 
 resources:

@@ -1,5 +1,6 @@
 """The `fastdp` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from fastdp.text import one_line
 def main() -> NoReturn:
     for number in STOP_SIGNALS:  # until there is a socket to remove
         signal.signal(number, lambda *_: os._exit(0))
+    gc.disable()  # starting up makes many objects and no garbage; the daemon turns it on again
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # it remarks on every closed connection
     status = 1
     try:
@@ -38,8 +40,10 @@ def _run(arguments: list[str]) -> None:
     from fastdp.config.commandline import to_config
 
     given = flags.Flags(arguments)
-    for number in STOP_SIGNALS if given.words else ():  # an interrupted command has not succeeded
-        signal.signal(number, signal.SIG_DFL)
+    if given.words:
+        gc.enable()
+        for number in STOP_SIGNALS:  # an interrupted command has not succeeded
+            signal.signal(number, signal.SIG_DFL)
     match given.words:
         case _ if given.switch("help"):
             print(flags.usage())

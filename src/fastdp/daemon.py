@@ -32,7 +32,6 @@ from fastdp.offer import Offer, PluginOffer
 from fastdp.periodic import Periodic
 from fastdp.sources import dummy
 from fastdp.sources.gpus import Gpus
-from fastdp.sources.nodes import Nodes
 from fastdp.sources.scanner import Scanner
 from fastdp.sources.survey import Placement, Promises, survey
 from fastdp.supervisor import Supervisor, Worker
@@ -56,6 +55,7 @@ def run(config: Config) -> None:
             daemon.apply(config.resources)
         supervisor.start("journal", journal)
         gc.freeze()  # or a full collection could hold up an event for milliseconds
+        gc.enable()
 
     with Supervisor() as supervisor:
         supervisor.run(start_up)
@@ -117,6 +117,8 @@ class _Daemon:
 
         self._gpus.offer(inventories)
         if any(isinstance(resource.source, Groups) for resource in resources):
+            from fastdp.sources.nodes import Nodes
+
             nodes = Nodes(inventories, config.host)
             self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
         for resource, granter in granters.items():

@@ -1,12 +1,12 @@
 """Resources on offer through DRA: wires one driver's parts, and starts their threads."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fastdp.api.registration_pb2 import PluginInfo
 from fastdp.cluster.api import Api
 from fastdp.config import Config, DraConfig, Resource
-from fastdp.dra.claims import Store
+from fastdp.dra.claims import Claim, Store
 from fastdp.dra.describe import MILLICORES, Style
 from fastdp.dra.pool import Member, Pool
 from fastdp.dra.prepare import Preparer
@@ -48,7 +48,7 @@ class Driver:
             raise Error(f"--kubelet-dir {config.kubelet.root}: {error}") from None
         self._endpoint.on_registered = self._registered
         self._specs = Periodic(
-            f"keep the CDI specs of {name}", self._preparer.sync, RESCAN_PERIOD, 0.005
+            f"keep the CDI specs of {name}", self._keep_specs, RESCAN_PERIOD, 0.005
         )
         self._slices = Periodic(
             f"publish the slices of {name}", self._publish, 10 * RESCAN_PERIOD, 0.05
@@ -81,9 +81,17 @@ class Driver:
     def _watch(self) -> None:
         self._publisher.watch(self._slices.wake)
 
+    def _defer(self) -> None:
+        """Two instances that differ would undo each other's work."""
+        if self._endpoint.has_successor():
+            raise Error("a newer instance does that")
+
+    def _keep_specs(self) -> None:
+        self._defer()
+        self._preparer.sync()
+
     def _publish(self) -> None:
-        if self._endpoint.has_successor():  # two that differ would undo each other's work
-            raise Error("a newer instance publishes them")
+        self._defer()
         try:
             self._publisher.sync()
         except Error as error:
@@ -122,13 +130,15 @@ class DraOffer(Offer):
         self._driver.changed()
 
     def shares(self) -> list[Share]:
-        with contextlib.suppress(Error, OSError):
-            return list(self._shares())
-        return []
+        store, claims = self._driver.store, []
+        for uid in store.uids():
+            with contextlib.suppress(Error, OSError):  # the keeper of the specs says so
+                claims.append(store.get(uid))
+        return list(self._shares(filter(None, claims)))
 
-    def _shares(self) -> Iterator[Share]:
+    def _shares(self, claims: Iterable[Claim]) -> Iterator[Share]:
         entries = self._driver.pool.entries()
-        for claim in self._driver.store.all():
+        for claim in claims:
             for each in claim.devices:
                 entry = entries.get(each.device)
                 if entry and entry.member.resource.name == self.name:

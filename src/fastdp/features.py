@@ -1,8 +1,6 @@
 """Wires the opt-in features to a running daemon. Each imports its libraries only if it is on."""
 
-import logging
 import os
-import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -11,16 +9,14 @@ from typing import TYPE_CHECKING
 from fastdp.config import Config, Resource
 from fastdp.devscan import Card
 from fastdp.model import Error
-from fastdp.observe import http, probes
 from fastdp.offer import Offer
 from fastdp.periodic import Periodic
 from fastdp.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from fastdp.cluster.api import Api
+    from fastdp.observe.http import Routes
     from fastdp.sources.facts import Facts
-
-log = logging.getLogger(__name__)
 
 
 class Features:
@@ -32,17 +28,12 @@ class Features:
         self._workers: dict[str, Periodic] = {}
         self.cards: Callable[[], Sequence[Card]] = tuple
         observe, cluster = config.observe, config.cluster
-        routes = probes.routes(supervisor.dead_threads, self._unready)
         if cluster.labels is not None:
             self._label(cluster.labels)
         if cluster.delete_rejected:
             self._delete_rejected()
-        if observe.probe_port:
-            listener = _listen("--probe-port", os.environ.get("POD_IP") or "*", observe.probe_port)
-            supervisor.start("probes", http.Server(listener, routes))
-        if observe.query_port:
-            listener = _listen("--query-port", observe.query_addr, observe.query_port)
-            supervisor.start("queries", http.Server(listener, {**routes, **self._queries()}))
+        if observe.probe_port or observe.query_port:
+            self._listen()
         if self._workers or config.dra:
             sys.setswitchinterval(0.0002)  # how long their work can hold up an event
 
@@ -85,7 +76,22 @@ class Features:
             if offer.inventory.snapshot.devices and (why := offer.unready())
         ]
 
-    def _queries(self) -> http.Routes:
+    def _listen(self) -> None:
+        from fastdp.observe import http, probes
+
+        observe, start = self._config.observe, self._supervisor.start
+        routes = probes.routes(self._supervisor.dead_threads, self._unready)
+        if observe.probe_port:
+            address = os.environ.get("POD_IP") or "*"
+            start(
+                "probes",
+                http.Server(http.listen("--probe-port", address, observe.probe_port), routes),
+            )
+        if observe.query_port:
+            listener = http.listen("--query-port", observe.query_addr, observe.query_port)
+            start("queries", http.Server(listener, {**routes, **self._queries()}))
+
+    def _queries(self) -> "Routes":
         from fastdp.kubelet.podresources import list_held
         from fastdp.observe import query
         from fastdp.observe.view import View
@@ -134,12 +140,3 @@ class Features:
             lambda: delete_rejected(api, node, {resource.name for resource in self._served()}),
             self._config.check_period,
         )
-
-
-def _listen(flag: str, address: str, port: int) -> socket.socket:
-    try:
-        return http.listen(address, port)
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        why = os.strerror(number) if number > 0 else "no such address"
-        raise Error(f"{flag} {port}: cannot listen on {address}: {why}") from None

@@ -81,6 +81,16 @@ class Device:
         return self.name
 
 
+@dataclass(frozen=True, kw_only=True)
+class PathDevice(Device):
+    """A set of nodes that globs or USB IDs matched."""
+
+    paths: tuple[str, ...]
+    """Where this process sees each of its paths, and what they lead to."""
+    claims: frozenset[str]
+    """Its resolved nodes, less those that are there to be shared."""
+
+
 def share_ids(name: str, shares: int) -> tuple[str, ...]:
     return tuple(f"{name}-{index}" for index in range(shares))
 

@@ -1,3 +1,9 @@
+{{- if and (or .Values.dra.shareMode .Values.dra.evict) (not .Values.dra.enabled) }}
+{{- fail "dra.shareMode and dra.evict need dra.enabled" }}
+{{- end }}
+{{- if and .Values.cdi.renderGroup (not (or .Values.cdi.enabled .Values.dra.enabled)) }}
+{{- fail "cdi.renderGroup needs cdi.enabled or dra.enabled" }}
+{{- end }}
 {{- $api := include "fastdp.usesApi" . }}
 {{- $hostPaths := (include "fastdp.hostPaths" . | fromYaml).paths }}
 {{- $configMap := or .Values.config .Values.configFiles }}

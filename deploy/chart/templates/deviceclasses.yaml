@@ -5,7 +5,8 @@
 {{- $version = . }}
 {{- end }}
 {{- end }}
-{{- range $name, $selector := merge (dict) .Values.dra.classes (dict .Values.dra.driver "") }}
+{{- $gpus := printf "device.attributes[%q].type in ['gpu', 'vf']" .Values.dra.driver }}
+{{- range $name, $selector := merge (dict) .Values.dra.classes (dict .Values.dra.driver $gpus) }}
 ---
 apiVersion: resource.k8s.io/{{ $version }}
 kind: DeviceClass

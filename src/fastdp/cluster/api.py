@@ -54,6 +54,8 @@ class Api:
             )
             _check(response)
             result: Json = response.json()
+            if not isinstance(result, dict) or "kind" not in result:
+                raise ApiError("the reply is not from an API server")
             return result
 
     def watch(self, path: str, **params: str) -> Iterator[str]:

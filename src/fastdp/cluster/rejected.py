@@ -13,6 +13,7 @@ def is_rejected(pod: Json, node: str, resources: Collection[str]) -> bool:
     """Only a pod that a controller will replace: a bare one's failure is all its owner has."""
     spec, status = pod.get("spec", {}), pod.get("status", {})
     containers = [*spec.get("containers", ()), *spec.get("initContainers", ())]
+    owners = pod["metadata"].get("ownerReferences", ())  # a static pod's is its Node
     limits = (each.get("resources", {}).get("limits", {}) for each in containers)
     return (
         spec.get("nodeName") == node
@@ -20,7 +21,7 @@ def is_rejected(pod: Json, node: str, resources: Collection[str]) -> bool:
         and any(
             name in resources and count != "0" for each in limits for name, count in each.items()
         )
-        and any(owner.get("controller") for owner in pod["metadata"].get("ownerReferences", ()))
+        and any(each.get("controller") and each.get("kind") != "Node" for each in owners)
         and not pod["metadata"].get("deletionTimestamp")
     )
 
@@ -49,7 +50,9 @@ def _delete(api: Api, metadata: Json) -> None:
     try:
         api.send("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}", options)
     except ApiError as error:
-        if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+        if not error.status:
             raise
+        if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+            log.warning("cannot delete a rejected pod: %s", error)
     else:
         log.info("deleted the pod %s/%s, which the kubelet had rejected", namespace, name)

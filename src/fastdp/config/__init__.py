@@ -1,6 +1,10 @@
-"""What the daemon is to do, frozen. The flags and the config file become one of these."""
+"""What the daemon is to do, frozen. The flags and the config file become one of these.
+
+Most are named tuples, since each dataclass adds a millisecond to the start.
+"""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fastdp.model import Mount, Node
 
@@ -14,8 +18,7 @@ CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature",
 INTEL, AMD, NVIDIA = 0x8086, 0x1002, 0x10DE
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     """Where the node's files are."""
 
     prefix: str = ""
@@ -38,8 +41,7 @@ class Host:
         return self.prefix + path if f"{path}/".startswith(("/dev/", "/sys/")) else path
 
 
-@dataclass(frozen=True)
-class KubeletConfig:
+class KubeletConfig(NamedTuple):
     registration: str = "kubelet"
     device_plugin_path: str = DEVICE_PLUGIN_PATH
     root: str = KUBELET_DIR
@@ -49,8 +51,7 @@ class KubeletConfig:
         return f"{self.root}/plugins_registry"
 
 
-@dataclass(frozen=True)
-class Selector:
+class Selector(NamedTuple):
     """Cards that meet every criterion given."""
 
     driver: str | None = None
@@ -75,8 +76,7 @@ class DummyFile:
     path: str
 
 
-@dataclass(frozen=True)
-class PathSpec:
+class PathSpec(NamedTuple):
     glob: str
     mount_path: str = ""
     is_mount: bool = False
@@ -86,8 +86,7 @@ class PathSpec:
     optional: bool = False
 
 
-@dataclass(frozen=True)
-class UsbSpec:
+class UsbSpec(NamedTuple):
     vendor: int
     product: int
     serial: str | None = None
@@ -107,8 +106,7 @@ class Groups:
     groups: tuple[Group, ...]
 
 
-@dataclass(frozen=True)
-class Extra:
+class Extra(NamedTuple):
     """Added to every container that gets one of a resource's devices."""
 
     nodes: tuple[Node, ...] = ()
@@ -131,8 +129,7 @@ class Resource:
     shares_origin: str = field(default="--shared-dev-num", compare=False)  # for errors
 
 
-@dataclass(frozen=True)
-class Defaults:
+class Defaults(NamedTuple):
     """What the flags say of resources that say nothing themselves."""
 
     shares: int = 1
@@ -142,14 +139,12 @@ class Defaults:
     deny_ids: frozenset[int] = frozenset()
 
 
-@dataclass(frozen=True)
-class Cdi:
+class Cdi(NamedTuple):
     directory: str
     render_group: bool
 
 
-@dataclass(frozen=True)
-class HealthConfig:
+class HealthConfig(NamedTuple):
     checks: frozenset[str]
     period: float  # seconds
     hold_down: float
@@ -157,8 +152,7 @@ class HealthConfig:
     memory_temp_limit: int
 
 
-@dataclass(frozen=True)
-class ObserveConfig:
+class ObserveConfig(NamedTuple):
     probe_port: int  # 0 is off
     query_port: int
     query_addr: str
@@ -166,24 +160,21 @@ class ObserveConfig:
     sample_period: float
 
 
-@dataclass(frozen=True)
-class ClusterConfig:
+class ClusterConfig(NamedTuple):
     kubeconfig: str | None
     node: str
     labels: tuple[tuple[str, str], ...] | None  # None is off
     delete_rejected: bool
 
 
-@dataclass(frozen=True)
-class DraConfig:
+class DraConfig(NamedTuple):
     driver: str | None  # by default, each resource's domain
     share: bool
     evict: bool
     cdi: Cdi
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     resources: tuple[Resource, ...]  # from the flags
     file: str | None
     defaults: Defaults

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import replace
 from functools import partial
 
 from fastdp import config, limits
@@ -185,7 +184,7 @@ def _named(given: Flags, defaults: Defaults) -> list[Resource]:
 
     def filtered(source: Source) -> Source:
         if isinstance(source, Selector):
-            return replace(source, allow_ids=defaults.allow_ids, deny_ids=defaults.deny_ids)
+            return source._replace(allow_ids=defaults.allow_ids, deny_ids=defaults.deny_ids)
         return source
 
     return [

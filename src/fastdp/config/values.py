@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 
 from fastdp import limits
 from fastdp.config import AMD, INTEL, NVIDIA
@@ -87,7 +86,7 @@ def size(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([KMGT])(I?))?B?", text.upper())
     if found:
         power = " KMGT".index(found[2] or " ")
-        value = int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+        value = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
         if value >= 1 << 20:  # anything less has lost its unit
             return value
     raise _bad(text, "a size like 16Gi")

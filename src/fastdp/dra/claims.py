@@ -16,6 +16,7 @@ from fastdp.model import Error
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_UID = re.compile(r"[0-9A-Za-z][-0-9A-Za-z]{0,99}")  # it goes into file names
 
 
 class Allotment(NamedTuple):
@@ -57,9 +58,12 @@ class Store:
         finally:
             os.close(descriptor)
 
+    def uids(self) -> list[str]:
+        return sorted(p.stem for p in self.folder.glob("*.json") if _UID.fullmatch(p.stem))
+
     def all(self) -> list[Claim]:
-        found = (self.get(path.stem) for path in sorted(self.folder.glob("[!.]*.json")))
-        return [claim for claim in found if claim]
+        """Raises Error if a later release wrote one, since there is no telling what that holds."""
+        return [claim for claim in map(self.get, self.uids()) if claim]
 
     def get(self, uid: str) -> Claim | None:
         path = self._path(uid)
@@ -99,7 +103,7 @@ class Store:
 
 
 def checked_uid(uid: str) -> str:
-    if not re.fullmatch(r"[0-9A-Za-z][-0-9A-Za-z]{0,99}", uid):  # it goes into file names
+    if not _UID.fullmatch(uid):
         raise Error(f"{uid[:80]!r} is no UID")
     return uid
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastdp.devscan import Card
 from fastdp.dra.pool import Entry
-from fastdp.model import Error
+from fastdp.model import Error, PathDevice
 from fastdp.sources.facts import Facts
 from fastdp.sources.gpus import Gpu
 
@@ -32,7 +32,10 @@ def describe(name: str, entry: Entry, facts: Facts, style: Style) -> Json:
         attributes |= _card_attributes(device.card, facts)
         described |= _capacity(facts.vram(device.card) or resource.memory, style.shareable)
     else:
-        attributes["name"] = device.name
+        attributes |= {
+            "name": device.name,
+            "type": "path" if isinstance(device, PathDevice) else "dummy",
+        }
     described["attributes"] = {k: _typed(v) for k, v in attributes.items() if v is not None}
     if checks := [fault.check for fault in entry.faults]:
         effect = "NoExecute" if style.evict and checks != ["cordon"] else "NoSchedule"

@@ -5,6 +5,7 @@ record alone says what there should be.
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote
 
@@ -23,6 +24,7 @@ class Preparer:
         self, driver: str, node: str, *, api: ResourceApi, pool: Pool, store: Store, specs: Specs
     ) -> None:
         self._driver, self._node = driver, node
+        self._fetching = threading.Semaphore(8)  # a hung server must leave workers for other calls
         self._api, self._pool, self._store, self.specs = api, pool, store, specs
 
     def prepare(self, uid: str, namespace: str, name: str) -> Claim:
@@ -55,14 +57,20 @@ class Preparer:
     def sync(self) -> None:
         """Makes the specs true to the records and the hardware, and clears what a crash left."""
         with self._locked():
-            claims, entries = self._store.all(), self._pool.entries()
-            for uid in set(self.specs.uids()) - {claim.uid for claim in claims}:
-                self.specs.delete(uid)
-            for claim in claims:
-                self.specs.write(claim, entries)
+            entries, failures = self._pool.entries(), []
+            for uid in {*self._store.uids(), *self.specs.uids()}:
+                try:
+                    if claim := self._store.get(uid):
+                        self.specs.write(claim, entries)
+                    else:
+                        self.specs.delete(uid)
+                except (Error, OSError) as failure:  # the other claims still need their specs
+                    failures.append(failure)
             passing = self.specs.folder.glob(f".{self.specs.prefix}*.tmp")
             for path in (*passing, *self._store.folder.glob(".*.tmp")):
                 path.unlink()
+            if failures:
+                raise min(failures, key=str)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -74,8 +82,13 @@ class Preparer:
 
     def _fetch(self, uid: str, namespace: str, name: str) -> Claim:
         path = f"namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(name, safe='')}"
-        with self._api.version() as version:
-            found = self._api.api.get(f"/apis/{GROUP}/{version}/{path}")
+        if not self._fetching.acquire(timeout=0.5):
+            raise Error("the API server is slow to answer")
+        try:
+            with self._api.version() as version:
+                found = self._api.api.get(f"/apis/{GROUP}/{version}/{path}")
+        finally:
+            self._fetching.release()
         if found["metadata"]["uid"] != uid:
             raise Error(f"the claim has been replaced: its UID is {found['metadata']['uid']}")
         if not (allocation := found.get("status", {}).get("allocation")):
@@ -89,6 +102,8 @@ class Preparer:
         for wanted in claim.devices:
             entry = entries.get(wanted.device) if wanted.pool == self._node else None
             if not entry:
+                for member in list(self._pool.members.values())[:1]:
+                    member.tally.count("refusal", "unknown")
                 raise Error(f"this node has no device {wanted.pool}/{wanted.device}")
             # An administrator may look at a GPU that is ailing or in use.
             if entry.faults and (not wanted.admin or is_lost(entry.faults)):

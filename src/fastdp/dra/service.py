@@ -13,6 +13,7 @@ from fastdp.dra.pool import Pool
 from fastdp.dra.prepare import Preparer
 from fastdp.kubelet.link import Handshake
 from fastdp.model import Error, explain
+from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,9 @@ class DraPlugin:
         self, _request: object, context: grpc.ServicerContext
     ) -> Iterator[health_pb.HealthList]:
         stream = self.link.open(context)
+        causes = self._causes()
         while stream.wait(RESEND):
+            known, causes = causes, self._causes()
             message, now = health_pb.HealthList(), int(time.time())
             for name, entry in self._pool.entries().items():
                 message.devices.add(
@@ -87,6 +90,11 @@ class DraPlugin:
                     message=explain(entry.faults)[:1024],
                 )
             yield message
+            for tally, caused_at in causes.items() - known.items():
+                tally.sent(time.monotonic() - caused_at)
+
+    def _causes(self) -> dict[Tally, float]:
+        return {each.tally: each.inventory.caused_at for each in self._pool.members.values()}
 
 
 def _failure(verb: str, claim: pb.Claim, error: Error) -> str:

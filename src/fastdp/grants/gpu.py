@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fastdp import model
 from fastdp.config import Config, Host
-from fastdp.grants.bypath import LinkFolders
 from fastdp.grants.cdi import CdiSpec
 from fastdp.inventory import Inventory
 from fastdp.model import Device, Grant, Mount, Node
@@ -19,7 +18,11 @@ class GpuGranter:
     def __init__(self, resource: str, inventory: Inventory, config: Config) -> None:
         self._inventory, self._host = inventory, config.host
         self._cdi = config.cdi and CdiSpec(resource, config.cdi)
-        self._links = LinkFolders(resource, config.state_dir) if config.bypath == "links" else None
+        self._links = None
+        if config.bypath == "links":
+            from fastdp.grants.bypath import LinkFolders
+
+            self._links = LinkFolders(resource, config.state_dir)
         self._writing = threading.Lock()
 
     @property

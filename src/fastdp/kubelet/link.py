@@ -117,6 +117,7 @@ class Handshake(Link):
         super().__init__()
         self.exclusive = False
         self._confirmed = self._streamed = False
+        self._greeted_at = -math.inf
 
     @property
     def listening(self) -> bool:
@@ -125,6 +126,7 @@ class Handshake(Link):
     def expect(self) -> None:
         super().expect()
         self._expected = self._confirmed = self._streamed = False
+        self._greeted_at = monotonic()
 
     def confirm(self) -> None:
         self._confirmed, self._failure, self.deadline = True, None, math.inf
@@ -136,7 +138,7 @@ class Handshake(Link):
 
     def open(self, context: grpc.ServicerContext) -> Stream:
         stream = super().open(context)
-        self._streamed = True
+        self._streamed |= monotonic() < self._greeted_at + PATIENCE  # later, it is someone else's
         self.on_change()
         return stream
 

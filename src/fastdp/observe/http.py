@@ -1,6 +1,7 @@
 """A read-only HTTP server on one thread, which never waits for any one client."""
 
 import contextlib
+import os
 import selectors
 import socket
 import time
@@ -8,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple
+
+from fastdp.model import Error
 
 MAX_CLIENTS = 64  # past that, the oldest makes way
 MAX_HEAD = 8192
@@ -31,12 +34,17 @@ class _Client:
     unsent: memoryview | None = None
 
 
-def listen(address: str, port: int) -> socket.socket:
+def listen(flag: str, address: str, port: int) -> socket.socket:
     """The address * means all of them."""
-    if address == "*" and socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address.strip("*"), port), family=family)
+    try:
+        if address == "*" and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address.strip("*"), port), family=family)
+    except (OSError, UnicodeError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        why = os.strerror(number) if number > 0 else "no such address"
+        raise Error(f"{flag} {port}: cannot listen on {address}: {why}") from None
 
 
 class Server:

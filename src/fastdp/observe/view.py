@@ -121,10 +121,13 @@ class View:
         if device and self.held is not None:
             own = [pod for pod in device["pods"] if who.items() <= pod.items()]
             share = sum(pod["share"] for pod in own)
-            claimed = sum(pod.get("share_memory_bytes") or 0 for pod in own)
+            if device["claims"] and not share:  # older kubelets do not say who has which claim
+                share = None
+        if device and share is not None:
             if max(use.engines.values(), default=0) > share + _TOLERANCE:
                 over.append("compute")
-            vram = sum(size for region, size in use.memory.items() if is_vram(region))
+            claimed = sum(pod.get("share_memory_bytes") or 0 for pod in own)
+            vram = sum(size for region, size in use.memory.items() if _is_vram(region))
             if device["vram_bytes"] and vram > (claimed or share * device["vram_bytes"]):
                 over.append("memory")
         return {
@@ -139,7 +142,7 @@ class View:
         }
 
 
-def is_vram(region: str) -> bool:
+def _is_vram(region: str) -> bool:
     return region.startswith(("vram", "local"))
 
 

@@ -9,8 +9,8 @@ from time import monotonic
 from fastdp.config import Groups, Host, Resource, Selector
 from fastdp.devscan import Tree
 from fastdp.inventory import Inventory, Snapshot
+from fastdp.model import PathDevice
 from fastdp.sources import paths
-from fastdp.sources.paths import PathDevice
 from fastdp.sources.selection import place
 
 log = logging.getLogger(__name__)

@@ -5,22 +5,13 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from fastdp.config import Group, Host, PathSpec, UsbSpec
-from fastdp.model import Device, Mount, Node
+from fastdp.model import Mount, Node, PathDevice
 
 _USB_NODES = "/dev/bus/usb/*/*"
 _CONTROL_NODE = re.compile(r"control.*|.*ctl|kfd|vfio|nvidia-(uvm.*|modeset)")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PathDevice(Device):
-    paths: tuple[str, ...]
-    """Where this process sees each of its paths, and what they lead to."""
-    claims: frozenset[str]
-    """Its resolved nodes, less those that are there to be shared."""
 
 
 def find(group: Group, host: Host) -> Iterator[PathDevice]:

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastdp import limits
-from fastdp.config import DummyFile, Host, Resource, Selector
+from fastdp.config import DummyFile, Groups, Host, Resource, Selector
 from fastdp.devscan import Card
-from fastdp.model import Device, Error
-from fastdp.sources import dummy, nodes
-from fastdp.sources.paths import PathDevice
+from fastdp.model import Device, Error, PathDevice
+from fastdp.sources import dummy
 from fastdp.sources.selection import place
 
 
@@ -22,7 +21,10 @@ def survey(resources: Sequence[Resource], cards: Sequence[Card], host: Host) -> 
     """Raises Error if a dummy file is bad or a list could be too long."""
     placements = [Placement(card, place(card, resources)) for card in cards]
     _check_shares(resources, placements)
-    placements += [Placement(*each) for each in nodes.deal(resources, host, {})]
+    if any(isinstance(resource.source, Groups) for resource in resources):
+        from fastdp.sources import nodes  # with hashlib, a megabyte and more
+
+        placements += [Placement(*each) for each in nodes.deal(resources, host, {})]
     for resource in resources:
         if isinstance(resource.source, DummyFile):
             devices = dummy.read(resource.source.path, resource.shares)

@@ -34,6 +34,8 @@ def test_lint_schema_and_alert_rules(cluster):
     cluster.helm("lint", "--strict", CHART, values=EVERYTHING)
     with pytest.raises(AssertionError, match="enabeld"):
         render(cluster, usage={"enabeld": True})
+    with pytest.raises(AssertionError, match=r"need dra\.enabled"):
+        render(cluster, dra={"shareMode": True})
     subprocess.run([PROMTOOL, "check", "rules", REPO / "deploy/alerts.yaml"], check=True)
 
 
