@@ -5,8 +5,8 @@ device indexes, one for each share to take, and is not asked for more than there
 """
 
 import bisect
-import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fastdp.deviceplugin.topology import Place, closest_first
@@ -78,11 +78,11 @@ def _balanced(free: Sequence[int], _held: Sequence[int], _: int) -> Iterator[int
 
 def _lowest_first(scores: Sequence[int], free: Sequence[int]) -> Iterator[int]:
     """Each share taken raises its device's score by one."""
-    ladders = (
-        zip(range(score, score + count), itertools.repeat(device))
-        for device, (score, count) in enumerate(zip(scores, free, strict=True))
-    )
-    return (device for _, device in heapq.merge(*ladders))
+    by_score = defaultdict(list)
+    for device, (first, count) in enumerate(zip(scores, free, strict=True)):
+        for score in range(first, first + count):
+            by_score[score].append(device)
+    return (device for score in sorted(by_score) for device in by_score[score])
 
 
 def _packed(free: Sequence[int], held: Sequence[int], wanted: int) -> Iterator[int]:
