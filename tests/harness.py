@@ -138,7 +138,7 @@ class Node:
     def close(self):
         for process in self.processes:
             process.stop(signal.SIGKILL)
-            print(*process.log.splitlines()[-30:], sep="\n")
+            print(*process.log.splitlines()[-60:], sep="\n")
         assert not any("Traceback" in process.log for process in self.processes)
 
 

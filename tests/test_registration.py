@@ -1,6 +1,8 @@
 """Getting and staying registered, in both ways."""
 
+import contextlib
 import os
+import queue
 import shutil
 import signal
 import socket
@@ -196,6 +198,19 @@ def test_says_once_why_it_is_denied(node):
     assert_served(node)
 
 
+@contextlib.contextmanager
+def in_the_kubelets_place(node, registrar):
+    node.kubelet.stop()
+    service = deviceplugin_pb2.DESCRIPTOR.services_by_name["Registration"]
+    server = grpc.server(ThreadPoolExecutor(1), [rpc.handler(service, registrar)])
+    server.add_insecure_port(rpc.target(node.kubelet.device_plugin_path / "kubelet.sock"))
+    server.start()
+    try:
+        yield
+    finally:
+        server.stop(None).wait()
+
+
 def test_keeps_trying_when_register_is_refused(node):
     class Refuser:
         def Register(self, request, context):
@@ -203,18 +218,36 @@ def test_keeps_trying_when_register_is_refused(node):
             context.abort(grpc.StatusCode.UNKNOWN, "device plugin already connected")
 
     requests = []
-    node.kubelet.stop()
-    service = deviceplugin_pb2.DESCRIPTOR.services_by_name["Registration"]
-    server = grpc.server(ThreadPoolExecutor(1), [rpc.handler(service, Refuser())])
-    server.add_insecure_port(rpc.target(node.kubelet.device_plugin_path / "kubelet.sock"))
-    server.start()
-    daemon = node.start("--resource", I915)
-    until(lambda: len(requests) >= 5)
-    assert daemon.log.count("already connected") == 1
+    with in_the_kubelets_place(node, Refuser()):
+        daemon = node.start("--resource", I915)
+        until(lambda: len(requests) >= 5)
+        assert daemon.log.count("already connected") == 1
     assert (requests[0].version, requests[0].resource_name) == ("v1beta1", I915)
-    server.stop(None).wait()
     node.kubelet.start()
     assert_served(node)
+
+
+def test_a_stream_that_slips_in_ahead_of_the_kubelets_is_not_taken_for_it(node):
+    class Slow:
+        def Register(self, request, _context):
+            path = node.kubelet.device_plugin_path / request.endpoint
+            service = deviceplugin_pb2.DESCRIPTOR.services_by_name["DevicePlugin"]
+            watch = rpc.method(rpc.connect(path), service, "ListAndWatch")
+            kubelet = Client(path)
+            for step in (lambda: None, kubelet.options):
+                step()
+                visitors.append(watch(deviceplugin_pb2.Empty()))
+                next(visitors[-1])
+            lists = kubelet.lists()
+            next(lists)
+            registered.put((kubelet, lists))
+            return deviceplugin_pb2.Empty()
+
+    visitors, registered = [], queue.Queue()
+    with in_the_kubelets_place(node, Slow()):
+        node.start("--resource", I915)
+        registered.get(timeout=20)[0].close()
+        assert registered.get(timeout=5)
 
 
 def test_offers_a_new_socket_when_the_watcher_refuses(node):

@@ -16,9 +16,10 @@ def target(path: str | os.PathLike[str]) -> str:
     return "unix:" + quote(os.fsencode(os.path.abspath(path)))
 
 
-def connect(path: str | os.PathLike[str]) -> grpc.Channel:
+def connect(path: str | os.PathLike[str], agent: str = "fastdp") -> grpc.Channel:
     # With the shared pool, a new channel would inherit a failed one's back-off of seconds.
-    return grpc.insecure_channel(target(path), [("grpc.use_local_subchannel_pool", 1)])
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.primary_user_agent", agent)]
+    return grpc.insecure_channel(target(path), options)
 
 
 def handler(

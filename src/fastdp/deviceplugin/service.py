@@ -41,7 +41,8 @@ class DevicePlugin:
         self._inventory, self._tally = inventory, tally
         self._catalog = Catalog(())
 
-    def GetDevicePluginOptions(self, _request: object, _context: object) -> pb.Options:
+    def GetDevicePluginOptions(self, _request: object, context: grpc.ServicerContext) -> pb.Options:
+        self.link.greet(context)
         return pb.Options(
             pre_start_required=self.pre_start is not None,
             get_preferred_allocation_available=True,

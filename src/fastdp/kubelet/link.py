@@ -32,7 +32,7 @@ class Stream:
 
 
 class Link:
-    """Takes the first stream after a registration for the kubelet's.
+    """The kubelet's stream is the first, after a registration, from whoever asked for our options.
 
     Others come from people with a debugging client: their end means nothing, and the oldest is
     cancelled when there are too many.
@@ -47,6 +47,7 @@ class Link:
         self._kubelet: Stream | None = None
         self._failure: str | None = self.STARTING
         self._expected = False
+        self._greeters: set[str] | None = None  # their user agents, since the registration
         self.deadline = math.inf
         self.exclusive = True
         """Whether the kubelet forgets us when another instance goes."""
@@ -66,7 +67,14 @@ class Link:
         """The kubelet is being told of us."""
         with self._lock:
             self._kubelet, self._failure, self._expected = None, None, True
-            self.deadline = monotonic() + PATIENCE
+            self.deadline, self._greeters = monotonic() + PATIENCE, set()
+
+    def greet(self, context: grpc.ServicerContext) -> None:
+        """The kubelet asks for our options first, so a stream from before that was not its own."""
+        if self._greeters == set():
+            self.expect()
+        if self._expected and self._greeters is not None:
+            self._greeters.add(_agent(context))
 
     def confirm(self) -> None:
         """The plugin watcher has accepted us. It is the stream that counts, though."""
@@ -78,13 +86,13 @@ class Link:
     def fail(self, reason: str) -> None:
         with self._lock:
             self._kubelet, self._failure, self._expected = None, reason, False
-            self.deadline = math.inf
+            self.deadline, self._greeters = math.inf, None
         self.on_change()
 
     def open(self, context: grpc.ServicerContext) -> Stream:
         stream = Stream(context)
         with self._lock:
-            if self._expected:
+            if self._expected and (not self._greeters or _agent(context) in self._greeters):
                 self._kubelet, self._expected, self.deadline = stream, False, math.inf
                 self.on_change()
             self._streams.append(stream)
@@ -105,6 +113,11 @@ class Link:
                 self.on_change()
         stream.open = False
         stream.ring()
+
+
+def _agent(context: grpc.ServicerContext) -> str:
+    """All that tells one client of a Unix socket from another."""
+    return str(dict(context.invocation_metadata()).get("user-agent"))
 
 
 class Handshake(Link):

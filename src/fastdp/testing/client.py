@@ -56,7 +56,7 @@ class Allocation:
 
 class Client:
     def __init__(self, path: StrPath) -> None:
-        self.channel = rpc.connect(path)
+        self.channel = rpc.connect(path, "kubelet-stand-in")
         self._service = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
 
     def close(self) -> None:
