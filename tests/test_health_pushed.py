@@ -64,7 +64,7 @@ def test_a_wedge_lasts_until_the_driver_is_bound_again(rig, node):
     rig.drm("WEDGED=none")
     rig.gpu.nodes[0].chmod(0o600)
     assert not rig.is_healthy()
-    rig.daemon.wait_for_log("card1 (0000:04:00.0) is healthy again", 2)
+    rig.daemon.wait_for_log("card1 (0000:04:00.0) is healthy again")
     assert rig.daemon.log.count("card0 (0000:03:00.0) is unhealthy") == 1
     rig.rebind()
     node.kubelet.wait_for(I915, lambda devices: len(devices.healthy) == 8)

@@ -17,8 +17,14 @@ def target(path: str | os.PathLike[str]) -> str:
 
 
 def connect(path: str | os.PathLike[str], agent: str = "fastdp") -> grpc.Channel:
-    # With the shared pool, a new channel would inherit a failed one's back-off of seconds.
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.primary_user_agent", agent)]
+    options = [
+        # With the shared pool, a new channel would inherit a failed one's back-off of seconds.
+        ("grpc.use_local_subchannel_pool", 1),
+        # If the server goes just as we connect, gRPC can retry the unsent call in a tight loop
+        # until its deadline, and keep every attempt: gigabytes. Callers have their own retries.
+        ("grpc.enable_retries", 0),
+        ("grpc.primary_user_agent", agent),
+    ]
     return grpc.insecure_channel(target(path), options)
 
 
