@@ -70,6 +70,11 @@ def test_bad_flags_get_one_line(node, arguments, named):
     assert node.sockets() == []
 
 
+def test_no_warning_comes_before_a_refusal(node):
+    node.touch("/state")
+    assert "largest count" in refusal(*node.flags(), "--shared-dev-num", 10**6)
+
+
 def test_go_style_flags_and_glog_lines(node):
     node.tree.plug()
     daemon = node.start("-shared-dev-num=2", "-allocation-policy", "Packed", "-v=2")

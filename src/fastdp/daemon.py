@@ -87,6 +87,7 @@ class _Daemon:
         self._gpus = Gpus(config.host, config.bypath)
         self._features = Features(config, supervisor)
         self._features.cards = lambda: self._gpus.cards
+        self._wedges = Wedges(config.state_dir, config.host)
         self._scanning = False
         self._promises = Promises(config.host)
         self._resources: Sequence[Resource] = ()
@@ -126,6 +127,8 @@ class _Daemon:
         for resource in resources:  # only now, since several may be behind one DRA driver
             offers[resource.name].open(on_demand=resource.on_demand)
         self._features.serve({resource: offers[resource.name] for resource in resources})
+        if self._scanning:  # only now, so that a refusal to start is the one line that we print
+            self._wedges.warn_if_unwritable()
 
     def _offer(self, name: str) -> Offer:
         config, features = self._config, self._features
@@ -143,7 +146,7 @@ class _Daemon:
     def _start_scanning(self) -> None:
         """Each part reports once as it is made, so the first list has every card and fault."""
         config, supervisor = self._config, self._supervisor
-        ledger = Ledger(config.health, Wedges(config.state_dir, config.host), self._gpus.update)
+        ledger = Ledger(config.health, self._wedges, self._gpus.update)
         if "cordon" in config.health.checks:
             cordons = Cordons(config.state_dir)
             supervisor.start(

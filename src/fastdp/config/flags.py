@@ -74,7 +74,7 @@ _GROUPS = {
         Flag("sample-period", "TIME", "between samples", "1s"),
         Flag("node-labels", "K=V,...", "label the node with these, and with its GPUs"),
         Flag("delete-rejected-pods", "", "those that failed admission and have a controller"),
-        Flag("allocation-check-period", "TIME", "between checks of pods and labels", "30s"),
+        Flag("allocation-check-period", "T", "between checks of pods and labels", "30s"),
         Flag("kubeconfig", "FILE", "instead of the in-cluster token"),
         Flag("hostname-override", "NAME", "the node's name, instead of $NODE_NAME"),
     ],
@@ -114,7 +114,7 @@ def usage() -> str:
         for flag in group:
             spelling = f"{'-' if len(flag.name) == 1 else '--'}{flag.name} {flag.argument}"
             note = " (repeatable)" if flag.repeats else flag.default and f" [{flag.default}]"
-            lines.append(f"  {spelling:<25} {flag.help}{note}")
+            lines.append(f"  {spelling:<28} {flag.help}{note}")
     return "\n".join(lines)
 
 

@@ -30,9 +30,10 @@ class Wedges:
         self._folder = os.path.join(state_dir, "wedged")
         self._boot_id = _boot_id(host)
         self._complaint = Complaint(log)
-        nearest = next(
-            p for p in (Path(self._folder), *Path(self._folder).parents) if os.path.exists(p)
-        )
+
+    def warn_if_unwritable(self) -> None:
+        folder = Path(self._folder)
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             self._complain()
 
