@@ -32,10 +32,13 @@ lint: .venv/lint
 	for made in build/protos/fastdp/api/*; do cmp $$made src/fastdp/api/$${made##*/} || exit; done
 
 # The C code with warnings as errors, and the tests that reach it, under ASan and UBSan.
+# It builds from a copy, or a later `pip install .` would reuse the instrumented objects.
 sanitize: .venv/installed
-	rm -rf build/sanitize
+	rm -rf build/sanitize && mkdir -p build/sanitize/source
+	cp -r csrc src setup.py pyproject.toml README.md build/sanitize/source
 	CFLAGS="$(SANITIZE) -Werror" LDFLAGS="$(SANITIZE)" \
-	  $(BIN)/pip install --quiet --no-deps --target build/sanitize .
+	  $(BIN)/pip install --quiet --no-deps --target build/sanitize build/sanitize/source
+	ldd build/sanitize/fastdp/_devscan*.so | grep libasan
 	PYTHONPATH=$(CURDIR)/build/sanitize LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q $(C_TESTS)
 
