@@ -54,6 +54,8 @@ def intels_pod(cluster):
         {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
         for name, path in paths.items()
     ]
+    for key in ("env", "ports", "livenessProbe", "readinessProbe"):
+        del pod["containers"][0][key]
     pod["containers"][0] |= {
         "args": ["-enable-monitoring", "-allocation-policy=packed", "-v=2"],
         "resources": {
