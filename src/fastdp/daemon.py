@@ -25,7 +25,7 @@ from fastdp.health.cordons import Cordons
 from fastdp.health.ledger import Ledger
 from fastdp.health.poller import Poller
 from fastdp.health.wedges import Wedges
-from fastdp.inventory import EMPTY, Inventory
+from fastdp.inventory import EMPTY, HEAD_START, Inventory
 from fastdp.journal import Journal
 from fastdp.model import Device, Error, Grant, Granter
 from fastdp.offer import Offer, PluginOffer
@@ -190,7 +190,7 @@ class _Daemon:
             self._follow("dummy", Follower(lambda: [path], refresh))
         if isinstance(granter, GpuGranter) and granter.has_files:
             granter.sync()  # before the kubelet can replay a reply that names them
-            keeper = Periodic("write files", granter.sync, RESCAN_PERIOD, gap=0.005)
+            keeper = Periodic("write files", granter.sync, RESCAN_PERIOD, gap=HEAD_START)
             offer.inventory.subscribe(keeper.wake, last=True)
             self._followers.callback(offer.inventory.unsubscribe, keeper.wake)
             self._follow("files", keeper)

@@ -15,6 +15,7 @@ from fastdp.dra.service import VERSIONS, DraPlugin
 from fastdp.dra.slices import Publisher
 from fastdp.dra.specs import Specs
 from fastdp.follow import RESCAN_PERIOD
+from fastdp.inventory import HEAD_START
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.registration import AwaitWatcher
 from fastdp.model import Error, Granter, Share
@@ -48,7 +49,7 @@ class Driver:
             raise Error(f"--kubelet-dir {config.kubelet.root}: {error}") from None
         self._endpoint.on_registered = self._registered
         self._specs = Periodic(
-            f"keep the CDI specs of {name}", self._keep_specs, RESCAN_PERIOD, 0.005
+            f"keep the CDI specs of {name}", self._keep_specs, RESCAN_PERIOD, HEAD_START
         )
         self._slices = Periodic(
             f"publish the slices of {name}", self._publish, 10 * RESCAN_PERIOD, 0.05

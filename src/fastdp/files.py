@@ -1,11 +1,11 @@
-"""Reading the files that people write, and writing those that programs read."""
+"""Reading the files that people and the kernel write, and writing those that programs read."""
 
 import codecs
 import contextlib
 import os
 import stat
 
-from fastdp.model import Error
+from fastdp.model import Error, StrPath
 
 
 def read_text(path: str, limit: int) -> str:
@@ -27,6 +27,18 @@ def read_text(path: str, limit: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"{path}:{line}: not UTF-8 text") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def peek(path: StrPath, size: int) -> bytes:
+    """One read of a file in /sys or /proc. Empty if it is missing or unreadable."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
 
 
 def write_atomically(path: str, text: str, *, durable: bool = True) -> None:

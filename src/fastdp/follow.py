@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from fastdp.devscan import CHANGED, DELETED
-from fastdp.inventory import note_event
+from fastdp.inventory import HEAD_START, note_event
 from fastdp.logs import Complaint
 from fastdp.model import Error
 from fastdp.watch import Watcher
@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 RESCAN_PERIOD = 30.0
 _SAVING = 0.1  # how long a file may look broken because an editor is midway through it
 _ECHO = 0.05  # a refresh that writes to a watched file must not spin
-_SENDING = 0.005  # how long a refresh waits, so that news of a loss goes out first
 
 
 class Follower:
@@ -51,7 +50,7 @@ class Follower:
                 break
             if event and event[0] == DELETED and self._lose:
                 self._lose(event[1])
-                self._due = min(self._due, monotonic() + _SENDING)
+                self._due = min(self._due, monotonic() + HEAD_START)
             elif event and event[0] == CHANGED and monotonic() < read_at + _ECHO:
                 failure, self._due = None, read_at + _ECHO
             elif failure and not event:
@@ -84,4 +83,4 @@ class Follower:
             soon = self._refresh()
         finally:
             moved = list(self._paths()) != self._watched  # what it read may name more to watch
-            self._due = monotonic() + (_SENDING if moved else soon or self._period)
+            self._due = monotonic() + (HEAD_START if moved else soon or self._period)

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from fastdp.model import Device, Fault, Faults
 
+HEAD_START = 0.005
+"""How long other work waits after a change, so that the stream's thread gets the GIL first."""
+
 
 class Snapshot(NamedTuple):
     devices: tuple[Device, ...]

@@ -4,13 +4,11 @@ import logging
 import queue
 import time
 
-from fastdp.inventory import EMPTY, Inventory, Snapshot
+from fastdp.inventory import EMPTY, HEAD_START, Inventory, Snapshot
 from fastdp.model import explain
 from fastdp.tally import Tally
 
 log = logging.getLogger(__name__)
-
-_HEAD_START = 0.005  # logging holds the GIL, which the stream's thread needs first
 
 
 class Journal:
@@ -25,7 +23,7 @@ class Journal:
         rested = False
         while change := self._changes.get():
             if not rested:
-                time.sleep(_HEAD_START)
+                time.sleep(HEAD_START)
             resource, tally, snapshot = change
             _log_change(resource, tally, logged.get(resource, EMPTY), snapshot)
             logged[resource] = snapshot

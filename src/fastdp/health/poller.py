@@ -9,11 +9,11 @@ from time import monotonic
 from fastdp.config import HealthConfig
 from fastdp.health.ledger import Ledger
 from fastdp.health.sensors import Sensors
+from fastdp.inventory import HEAD_START
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 0.02  # before another reader takes over from one that may be stuck
-_HEAD_START = 0.005  # news that woke us is still on its way to the kubelet
 
 Spawn = Callable[[str, Callable[[], None]], threading.Thread]
 
@@ -38,7 +38,7 @@ class Poller:
         due = monotonic() + self._config.period
         while not self._stop.is_set():
             if self._wake.wait(min(due, self._ledger.expire()) - monotonic()):
-                self._stop.wait(_HEAD_START)
+                self._stop.wait(HEAD_START)
                 self._wake.clear()
             todo = self._new_cards()
             if monotonic() >= due:

@@ -5,6 +5,7 @@ import re
 
 from fastdp.config import HealthConfig
 from fastdp.devscan import Card
+from fastdp.files import peek
 
 Readings = dict[str, str | None]
 """Each check's fault, or None if it found none. A check that could not look is left out."""
@@ -12,19 +13,7 @@ Readings = dict[str, str | None]
 
 def is_asleep(device: str) -> bool:
     """Asking this does not wake it."""
-    return _read(f"{device}/power/runtime_status").startswith(b"suspend")
-
-
-def _read(path: str, size: int = 256) -> bytes:
-    """Empty if the file is missing or unreadable, which is no fault."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, size)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return b""
+    return peek(f"{device}/power/runtime_status", 256).startswith(b"suspend")
 
 
 class Sensors:
@@ -83,7 +72,8 @@ class Sensors:
         return None
 
     def _bytes(self, name: str, size: int = 256) -> bytes:
-        return _read(f"{self._device}/{name}", size)
+        """Empty if the file is missing or unreadable, which is no fault."""
+        return peek(f"{self._device}/{name}", size)
 
     def _names(self, folder: str, pattern: str) -> list[str]:
         try:

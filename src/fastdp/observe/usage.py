@@ -13,6 +13,7 @@ import psutil
 
 from fastdp.config import Host
 from fastdp.devscan import Card
+from fastdp.files import peek
 from fastdp.health.sensors import is_asleep
 from fastdp.logs import Complaint
 from fastdp.model import Container, Error
@@ -107,8 +108,4 @@ class Sampler:
 
 
 def _read(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(16384).decode(errors="replace")
-    except OSError:
-        return ""
+    return peek(path, 16384).decode(errors="replace")

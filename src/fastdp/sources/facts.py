@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fastdp.config import Host
 from fastdp.devscan import Card
+from fastdp.files import peek
 
 _PCI_IDS = ("misc/pci.ids", "hwdata/pci.ids", "pci.ids", "misc/pci.ids.gz", "pci.ids.gz")
 
@@ -53,7 +54,8 @@ class Facts:
             (device.glob("tile*/physical_vram_size_bytes"), r"^(?:0x[0-9a-f]+|\d+)$"),  # some xe
             ([device / "drm" / card.name / "lmem_total_bytes"], r"^\d+$"),  # out-of-tree i915
         ):
-            sizes = (size for file in files for size in re.findall(pattern, _read(file), re.M))
+            texts = (peek(file, 65536).decode(errors="replace") for file in files)
+            sizes = (size for text in texts for size in re.findall(pattern, text, re.M))
             if total := sum(int(size, 16 if "x" in size else 10) for size in sizes):
                 return total
         raise LookupError(card.address)
@@ -76,10 +78,3 @@ def _find(lines: Iterable[bytes], vendor: bytes, device: bytes) -> str | None:
         elif inside and line.startswith(device):
             return line.removeprefix(device).decode(errors="replace").strip()
     return None
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace")
-    except OSError:
-        return ""
