@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/magic.h>
 #include <linux/netlink.h>
 #include <poll.h>
 #include <stdarg.h>
@@ -15,6 +16,7 @@
 #include <sys/inotify.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -78,10 +80,10 @@ static bool read_link_name(int dir, const char *link, char *name, size_t size)
 	return put(name, size, "%s", base_name(target));
 }
 
-/* The render node's number bears no relation to the card's, so look it up. */
-static int find_render_node(int device, const char *class, struct devscan_node *render)
+/* Counts the entries named `prefix` and a number. `last` has room for a name, and gets one. */
+static int count_numbered(int device, const char *folder, const char *prefix, char *last)
 {
-	int fd = openat(device, class, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	int count = 0, fd = openat(device, folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (fd < 0)
 		return failure();
 	DIR *dir = fdopendir(fd);
@@ -89,10 +91,31 @@ static int find_render_node(int device, const char *class, struct devscan_node *
 		close(fd);
 		return -ENOMEM;
 	}
-	for (struct dirent *entry; !render->name[0] && (entry = readdir(dir));)
-		if (devscan_is_numbered(entry->d_name, "renderD"))
-			strcpy(render->name, entry->d_name);
+	for (struct dirent *entry; (entry = readdir(dir));)
+		if (devscan_is_numbered(entry->d_name, prefix)) {
+			strcpy(last, entry->d_name);
+			count++;
+		}
 	closedir(dir);
+	return count;
+}
+
+/*
+ * Reading sriov_numvfs waits for the device's lock, which a bind, a reset or making VFs holds for
+ * seconds. So count the link that the kernel makes for each VF. Only a fake tree may lack those.
+ */
+static int read_vfs(int device, struct devscan_card *card)
+{
+	char name[sizeof card->render.name];
+	struct statfs system;
+	card->vfs = -1;
+	if (faccessat(device, "sriov_numvfs", F_OK, 0) < 0)
+		return 0;
+	int links = count_numbered(device, ".", "virtfn", name);
+	if (links < 0)
+		return links;
+	bool fake = fstatfs(device, &system) < 0 || system.f_type != SYSFS_MAGIC;
+	card->vfs = fake && !links ? read_int(device, "sriov_numvfs") : links;
 	return 0;
 }
 
@@ -149,8 +172,9 @@ static int read_card(const char *sys, int folder, const struct family *family, c
 	int device = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 	if (device < 0)
 		return failure();
-	int result = find_render_node(device, family->class, &card->render);
-	if (result < 0)
+	/* The render node's number bears no relation to the card's, so look it up. */
+	int result = count_numbered(device, family->class, "renderD", card->render.name);
+	if (result < 0 || (result = read_vfs(device, card)) < 0)
 		goto out;
 
 	read_link_name(device, "driver", card->driver, sizeof card->driver);
@@ -161,8 +185,6 @@ static int read_card(const char *sys, int folder, const struct family *family, c
 	/* Nodes go before sysfs does, so nodes seen after those reads vouch for them. */
 	read_node(folder, card, family->prefix, &card->primary);
 	read_node(folder, card, "render", &card->render);
-	/* Some kernels take the device's lock for this read, and a slow unbind holds that lock. */
-	card->vfs = card->primary.present ? read_int(device, "sriov_numvfs") : -1;
 out:
 	close(device);
 	return result;

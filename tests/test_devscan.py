@@ -79,6 +79,14 @@ def test_sriov_roles(tree):
     assert roles == [(0, False), (7, False), (None, True)]
 
 
+def test_vfs_are_counted_without_a_read_that_can_block(tree):
+    pf = tree.plug()
+    os.mkfifo(pf.sysfs / "sriov_numvfs")
+    for number in (1, 2, 10):  # the kernel removes virtfn0 first
+        (pf.sysfs / f"virtfn{number}").symlink_to(f"../0000:03:01.{number % 8}")
+    assert [card.vfs for card in reader(tree).scan()] == [3]
+
+
 @pytest.mark.parametrize(
     ("text", "value"),
     [("2", 2), (" 08\r\n", 8), ("0X1f\n", 31), ("", None), ("1 2", None), ("9" * 99, None)],
