@@ -53,10 +53,10 @@ class Roster:
         """Every card that sysfs lists."""
         found = {card.address: card for card in cards}
         for address in self._cards.keys() - found.keys():
-            if self._cards[address].missing_nodes:
+            if (gone := self._cards[address]).missing_nodes:
                 self._forget(address)
-            elif address not in self.faults:
-                self._mark_lost(address, "it is gone from sysfs", now)
+            elif address not in self.faults:  # in the event's words, since either may come first
+                self._mark_lost(address, f"{gone.name} was removed", now)
         for address in [address for address, at in self._expiry.items() if at <= now]:
             self._forget(address)
         for card in found.values():
