@@ -100,6 +100,12 @@ def test_a_device_takes_values_as_sysfs_and_pathlib_give_them():
     assert (device.numa_node, device.env) == (1, {"A": str(REPO)})
 
 
+@pytest.mark.parametrize("wrong", [{"nodes": ["/dev/a"]}, {"mounts": [REPO]}, {"ids": range(2)}])
+def test_a_wrong_type_is_refused_before_a_pod_meets_it(wrong):
+    with pytest.raises(TypeError, match=r"device 'a': .* is not a (Node|Mount|str)"):
+        fastdp.Device("a", **wrong)
+
+
 def test_a_bad_first_scan_is_the_callers_error(kubelet):
     plugin = fastdp.Plugin(WIDGET, lambda: [fastdp.Device("a"), fastdp.Device("b", ids=["a"])])
     with pytest.raises(fastdp.Error, match="two devices have the ID 'a'"):

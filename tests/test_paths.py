@@ -6,7 +6,7 @@ import shutil
 
 from fastdp import Mount, Node
 
-from harness import I915, REPO, healthy, listed
+from harness import I915, REPO, healthy, listed, refusal
 
 THING = "squat.ai/thing"
 
@@ -141,6 +141,22 @@ def test_a_gpus_nodes_and_their_folder_are_one_device(node):
         *device(paths("/dev/dri/renderD*"), paths("/dev/dri"), name="rest"),
     )
     assert [name for name, each in found.items() if each["resource"]] == ["/dev/dri/card0"]
+
+
+def test_a_pf_whose_vfs_may_go_is_not_given_away_by_path(node):
+    node.tree.plug(vfs=2)
+    found = node.listing("--resource", I915, *device(paths("/dev/dri/renderD*")))
+    assert found["/dev/dri/renderD128"]["skipped"] == f"0000:03:00.0 is {I915}, so not {THING}"
+
+
+def test_all_of_dev_can_be_a_mount(node):
+    assert list(node.listing(*device(paths({"path": "/dev", "type": "Mount"})))) == ["/dev"]
+
+
+def test_a_list_that_is_too_long_is_refused(node):
+    node.touch("/dev/ttyUSB0", "/dev/ttyUSB1")
+    line = refusal(*node.flags(), *device({"count": 50_000, **paths("/dev/ttyUSB*")}))
+    assert f"{THING}: a list of 100000 IDs could pass the kubelet's limit" in line
 
 
 def test_a_node_joins_one_resource_under_any_name(node):

@@ -82,6 +82,54 @@ def test_a_gpu_plugged_since_the_start_is_protected_too(node):
     daemon.wait_for_log("drain and restart")
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("groups: {paths: {path: /dev/dri}}", "drm: "),
+        ("drm: ", "groups: {paths: {path: /dev/dri}}"),
+        ("groups: {paths: {path: /dev/dri/card0}}", "groups: {paths: {path: /dev/dri/render*}}"),
+    ],
+)
+def test_a_gpu_is_the_same_by_any_of_its_paths(node, old, new):
+    node.tree.plug()
+    daemon = node.start("--config", node.configure(resources(f"a, {old}")))
+    node.kubelet.wait_for(A)
+    node.configure(resources(f"b, {new}"))
+    daemon.wait_for_log(f"from {A} to {B}, and a pod may hold it")
+
+
+def test_a_resource_may_gain_a_gpus_other_node(node):
+    node.tree.plug()
+    card, render = (f"{{paths: {{path: /dev/dri/{name}*}}}}" for name in ("card", "render"))
+    node.start("--config", node.configure(resources(f"a, groups: [{card}]")))
+    node.kubelet.wait_for(A)
+    node.configure(resources(f"a, groups: [{card}, {render}]"))
+    node.kubelet.wait_for(A, lambda devices: len(devices.healthy) == 2)
+
+
+def test_a_dummy_added_since_the_start_is_protected_too(node):
+    node.touch("/d.json").write_text("[]")
+    daemon = node.start("--config", node.configure(resources("a, dummy: d.json, shares: 3")))
+    node.kubelet.wait_for(A)
+    node.touch("/d.json").write_text('[{"name": "x"}]')
+    node.kubelet.wait_for(A, healthy("x-0", "x-1", "x-2"))
+    node.configure(resources("a, dummy: d.json, shares: 2"))
+    daemon.wait_for_log("lower the shares of x from 3 to 2")
+
+
+def test_an_edit_leaves_a_node_with_the_resource_that_kept_it(node):
+    config = resources(*(f"{name}, groups: {{paths: {{path: /dev/{name}}}}}" for name in "ab"))
+    port = node.touch("/dev/b")
+    daemon = node.start("--config", node.configure(config))
+    held = node.kubelet.wait_for(B).healthy
+    port.with_name("a").symlink_to("b")
+    daemon.wait_for_log(f"b is {B}, so not {A}")
+    node.configure(f"{config}# a comment")
+    daemon.wait_for_log("applied")
+    assert node.kubelet.allocate(B, held).nodes
+    assert [each.health for each in node.kubelet.lists(A)] == [{}]
+
+
 def test_a_number_passing_to_another_gpu_is_no_move(node):
     gone = node.tree.plug()
     node.start("--config", node.configure(resources(FIRST)))

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fastdp import model
@@ -33,12 +33,13 @@ from fastdp.periodic import Periodic
 from fastdp.sources import dummy
 from fastdp.sources.gpus import Gpus
 from fastdp.sources.scanner import Scanner
-from fastdp.sources.survey import Placement, Promises, survey
+from fastdp.sources.survey import Placement, Promises, check_shares, survey
 from fastdp.supervisor import Supervisor, Worker
 
 if TYPE_CHECKING:
     from fastdp.driver import Driver
     from fastdp.library import Plugin
+    from fastdp.sources.nodes import Nodes
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class _Daemon:
         self._features.cards = lambda: self._gpus.cards
         self._wedges = Wedges(config.state_dir, config.host)
         self._scanning = False
-        self._promises = Promises(config.host)
+        self._promises = Promises()
         self._resources: Sequence[Resource] = ()
         self._offers: dict[str, Offer] = {}
         self._drivers: dict[str, Driver] = {}
@@ -97,7 +98,6 @@ class _Daemon:
 
     def apply(self, resources: Sequence[Resource]) -> None:
         """Raises Error, having changed nothing, if they are unusable or unsafe."""
-        config = self._config
         if not self._scanning and any(isinstance(each.source, Selector) for each in resources):
             self._start_scanning()
         self._check(resources)
@@ -118,9 +118,8 @@ class _Daemon:
 
         self._gpus.offer(inventories)
         if any(isinstance(resource.source, Groups) for resource in resources):
-            from fastdp.sources.nodes import Nodes
-
-            nodes = Nodes(inventories, config.host)
+            nodes = self._nodes
+            nodes.offer(inventories)
             self._follow("nodes", Follower(nodes.directories, nodes.refresh, lose=nodes.lose))
         for resource, granter in granters.items():
             self._serve(resource, offers[resource.name], granter)
@@ -129,6 +128,12 @@ class _Daemon:
         self._features.serve({resource: offers[resource.name] for resource in resources})
         if self._scanning:  # only now, so that a refusal to start is the one line that we print
             self._wedges.warn_if_unwritable()
+
+    @cached_property
+    def _nodes(self) -> "Nodes":
+        from fastdp.sources.nodes import Nodes
+
+        return Nodes(self._config.host)
 
     def _offer(self, name: str) -> Offer:
         config, features = self._config, self._features
@@ -157,17 +162,15 @@ class _Daemon:
         self._scanning = True
 
     def _check(self, resources: Sequence[Resource]) -> None:
-        def placed(resources: Sequence[Resource]) -> list[Placement]:
-            return survey(resources, self._gpus.cards, self._config.host)
-
-        for each in resources if self._config.dra else ():
-            if isinstance(each.source, Selector) and each.shares > 1:
-                raise Error(f"{each.shares_origin} {each.shares}: with --dra, use --share-mode")
-        placements = placed(resources)
-        # Hardware has come and gone since the last edit. An old dummy file may have gone too.
-        self._promises.record(
-            placed([each for each in self._resources if not isinstance(each.source, DummyFile)])
-        )
+        cards, host = self._gpus.cards, self._config.host
+        placements = survey(resources, cards, host)
+        check_shares(resources, placements, dra=bool(self._config.dra))
+        # Devices have come and gone since the last edit. An old dummy file may have gone too.
+        dummies = [each for each in self._resources if isinstance(each.source, DummyFile)]
+        self._promises.record(survey([r for r in self._resources if r not in dummies], cards, host))
+        for each in dummies:
+            devices = self._offers[each.name].inventory.snapshot.devices
+            self._promises.record([Placement(device, each) for device in devices])
         self._promises.check(placements)
         self._promises.record(placements)
 

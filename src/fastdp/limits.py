@@ -52,8 +52,13 @@ def check_devices(devices: Sequence[Device]) -> None:
     for each in ids:
         if not 0 < len(each) <= MAX_ID_LENGTH or not each.isprintable():
             raise Error(f"the ID {each[:80]!r} is not 1 to {MAX_ID_LENGTH} printable characters")
+    check_size(devices)
+
+
+def check_size(devices: Sequence[Device]) -> None:
     if sum(map(listed_size, devices)) > MAX_LIST_BYTES:
-        raise Error(f"a list of {len(ids)} IDs could pass the kubelet's limit of 4 MiB")
+        count = sum(len(device.ids) for device in devices)
+        raise Error(f"a list of {count} IDs could pass the kubelet's limit of 4 MiB")
 
 
 def _check_unique(what: str, values: Iterable[str]) -> None:

@@ -71,6 +71,10 @@ class Device:
             env={key: str(value) for key, value in self.env.items()},
             numa_node=numa_node if numa_node >= 0 else None,
         )
+        for kind, items in (str, (self.name, *self.ids)), (Node, self.nodes), (Mount, self.mounts):
+            for item in items:
+                if not isinstance(item, kind):
+                    raise TypeError(f"device {self.name!r}: {item!r} is not a {kind.__name__}")
 
     @property
     def _place(self) -> tuple[object, ...]:
@@ -89,6 +93,8 @@ class PathDevice(Device):
     """Where this process sees each of its paths, and what they lead to."""
     claims: frozenset[str]
     """Its resolved nodes, less those that are there to be shared."""
+    cards: frozenset[str] = frozenset()
+    """The address of each card that those are part of."""
 
 
 def share_ids(name: str, shares: int) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from fastdp.config import Config, Host, Resource
 from fastdp.devscan import Card, Tree
 from fastdp.health.cordons import Cordons
 from fastdp.sources.facts import Facts
-from fastdp.sources.survey import Placement, survey
+from fastdp.sources.survey import Placement, check_shares, survey
 from fastdp.text import gibibytes, table
 
 _HEADINGS = ("NAME", "ADDRESS", "MODEL", "DRIVER", "NODES", "NUMA", "VRAM", "RESOURCE")
@@ -21,8 +21,9 @@ def run(config: Config, as_json: bool) -> None:
         resources = file.resources(file.read(config.file), config.file, config)
     facts = Facts(host)
     placements = survey(resources, Tree(host.sys, host.dev).scan(), host)
+    check_shares(resources, placements, dra=bool(config.dra))
     records = [_record(placement, host, facts) for placement in placements]
-    cordons = Cordons(config.state_dir).read()
+    cordons = Cordons(config.state_dir).read() if "cordon" in config.health.checks else {}
     for record in records:
         record["cordon"] = (
             cordons[record["address"]].reason if record["address"] in cordons else None

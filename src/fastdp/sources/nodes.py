@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from time import monotonic
 
@@ -39,7 +40,7 @@ def deal(
                     break
             else:
                 owners.update(dict.fromkeys(claims, resource.name))
-                yield device, resource
+                yield replace(device, cards=frozenset(claims) - device.claims), resource
 
 
 class _Gpus:
@@ -61,7 +62,8 @@ class _Gpus:
                 return {node: self._selecting[0].name}
         else:
             cards = []
-        places = {card.address: place(card, self._selecting) for card in cards}
+        # A PF that is skipped for its VFs is still spoken for: they may go at any time.
+        places = {c.address: place(c._replace(vfs=c.vfs and 0), self._selecting) for c in cards}
         return {node: None} | {k: None if isinstance(v, str) else v.name for k, v in places.items()}
 
 
@@ -75,13 +77,19 @@ def _identity(node: str) -> tuple[str, int]:
 class Nodes:
     """What a Follower needs to keep these resources' inventories true."""
 
-    def __init__(self, inventories: Mapping[Resource, Inventory], host: Host) -> None:
-        self._resources, self._host = list(inventories), host
-        self._inventories = {r: i for r, i in inventories.items() if isinstance(r.source, Groups)}
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._resources: list[Resource] = []
+        self._inventories: dict[Resource, Inventory] = {}
         self._by_node: dict[str, list[tuple[Inventory, str]]] = {}
         self._skipped: set[tuple[str, str]] = set()
         self._kept: dict[tuple[str, int], str] = {}  # a pod may hold these, so they stay put
         self._ripe: dict[str, float] | None = None  # when a later resource may have each device
+
+    def offer(self, inventories: Mapping[Resource, Inventory]) -> None:
+        """Sets the resources, while no Follower is running."""
+        self._resources, self._ripe = list(inventories), None
+        self._inventories = {r: i for r, i in inventories.items() if isinstance(r.source, Groups)}
 
     def directories(self) -> list[str]:
         sources = (r.source for r in self._inventories if isinstance(r.source, Groups))

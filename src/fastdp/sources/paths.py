@@ -35,6 +35,8 @@ _Members = list[tuple[PathSpec, str]]
 def _glob(pattern: str, host: Host) -> list[str]:
     """The host's paths, matched as Go's filepath.Glob matches them."""
     top, _, rest = pattern.lstrip("/").partition("/")
+    if not rest and top in ("dev", "sys", ""):
+        return [pattern]
     base, rest = (f"/{top}", rest) if top in ("dev", "sys") else ("/", pattern.lstrip("/"))
     found = glob.glob(rest.replace("[^", "[!"), root_dir=host.seen(base), include_hidden=True)
     paths = (os.path.join(base, path) for path in found if path.isprintable())
