@@ -84,6 +84,15 @@ def test_prepare_and_unprepare(tree, api, version):
             node.close()
 
 
+def test_the_gpus_of_a_request_share_one_folder_of_links(node, api, gpus):
+    driver = start(node, api, "--bypath", "links")
+    assert not prepare(driver, api.allocate("pair", FIRST, SECOND)).error
+    (spec,) = (json.loads(path.read_text()) for path in (node.tree.root / "cdi").glob("*.json"))
+    (folder,) = {m["hostPath"] for d in spec["devices"] for m in d["containerEdits"]["mounts"]}
+    links = {link.name for gpu in gpus for link in gpu.links}
+    assert {link.name for link in Path(folder).iterdir()} == links
+
+
 def test_each_claim_has_its_own_error(node, api, gpus):
     node.touch("/state/cordon-v1/0000:04:00.0")
     driver = start(node, api)

@@ -32,9 +32,13 @@ class Specs:
         edits = {}
         for index, (allotment, entry, grant) in grants.items():
             # The runtime does not join values, so each device carries those of its whole request.
-            together = [(a, g) for a, _, g in grants.values() if a.request == allotment.request]
+            together = [each for each in grants.values() if each[0].request == allotment.request]
+            whole = grant._replace(env=_env([(a, g) for a, _, g in together]))
+            # Nor does it join mounts, and `--bypath links` has one for all the GPUs.
+            if (alike := [e.device for _, e, _ in together if e.member is entry.member])[1:]:
+                whole = whole._replace(mounts=entry.member.grant(alike).mounts)
             groups = cdi.render_groups(entry.device, self._config)
-            edits[f"{claim.uid}-{index}"] = cdi.edits(grant._replace(env=_env(together)), groups)
+            edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups)
         if edits:
             text = cdi.spec(f"fastdp/{self._class}", edits)
             files.write_atomically(str(self._path(claim.uid)), text, durable=False)
