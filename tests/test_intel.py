@@ -32,6 +32,8 @@ def test_monitoring_gives_every_accepted_card_that_is_there(node):
     assert node.kubelet.allocate(monitoring, ["all"]).nodes == nodes[2:]
     node.tree.unplug(second)
     node.kubelet.wait_for(monitoring, listed({"all": False}))
+    node.tree.plug(driver="other"), node.tree.plug(driver="other")  # they take over its numbers
+    node.kubelet.wait_for(monitoring, listed({}))
 
 
 def test_split_monitoring(node):

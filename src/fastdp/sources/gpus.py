@@ -95,7 +95,7 @@ class Gpus:
     def monitored(self, monitor: Monitor) -> list[Gpu]:
         """The GPUs that are there to be monitored, healthy or not."""
         with self._lock:
-            return self._monitored(monitor)
+            return self._present(self._listed(monitor))
 
     def _deal(self) -> None:
         self._placed = {card: self._placed.get(card) or self._place(card) for card in self.cards}
@@ -116,12 +116,14 @@ class Gpus:
             faults = {names[key]: value for key, value in self._faults.items() if key in names}
             inventory.publish(Snapshot(gpus, faults))
         for inventory, monitor in self._monitors:
-            if self._monitored(monitor):
-                inventory.report([Device("all")])
-            elif inventory.snapshot.devices:
-                inventory.report([Device("all", fault="no GPU is left")])
+            listed = self._listed(monitor)
+            fault = None if self._present(listed) else "no GPU is left"
+            inventory.report([Device("all", fault=fault)] if listed else [])
 
-    def _monitored(self, monitor: Monitor) -> list[Gpu]:
+    def _present(self, gpus: list[Gpu]) -> list[Gpu]:
+        return [gpu for gpu in gpus if not is_lost(self._faults.get(gpu.card.address, ()))]
+
+    def _listed(self, monitor: Monitor) -> list[Gpu]:
         return [
             gpu
             for _, gpus, _ in self._dealt
@@ -129,7 +131,6 @@ class Gpus:
             if gpu.card.vendor == INTEL
             and monitor.driver in (None, gpu.card.driver)
             and not gpu.card.is_npu
-            and not is_lost(self._faults.get(gpu.card.address, ()))
         ]
 
     def _log_skipped(self) -> None:
