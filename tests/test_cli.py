@@ -62,7 +62,10 @@ from harness import I915, REPO, healthy, refusal, run
         ("--dra --hostname-override n --dra-driver A_b", "--dra-driver 'A_b'"),
         ("--dra --hostname-override n --shared-dev-num 2", "use --share-mode"),
         ("--dra --hostname-override n -enable-monitoring", "adminAccess"),
+        ("list --dra --hostname-override n --shared-dev-num 2", "use --share-mode"),
         ("dmeo", "'dmeo'"),
+        ("cordn card0", "'cordn'"),
+        ("cordon card0 card1", "'card1'"),
     ],
 )
 def test_bad_flags_get_one_line(node, arguments, named):

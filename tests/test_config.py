@@ -59,7 +59,11 @@ def test_as_windows_saves_it(tmp_path, encoding):
             {"exclude": {"0000:03:00.0", 0x56A0, "fb000000.gpu"}},
         ),
         ("vendor: 8086, driver: no, sriov: VF", {"vendor": 0x8086, "driver": "no", "sriov": "vf"}),
-        ("vendor: AMD, driver: ", {"vendor": 0x1002}),
+        ("vendor: AMD, exclude: ", {"vendor": 0x1002}),
+        (
+            "exclude: [00000000:4D:00.0, 0000-03-00-0-0x56a0, 10000:e1:00.0]",
+            {"exclude": {"0000:4d:00.0", "0000:03:00.0", "10000:e1:00.0"}},
+        ),
     ],
 )
 def test_values_mean_what_a_person_meant(keys, meant):
@@ -121,7 +125,8 @@ BAD = {
     ":3: 'card0': expected a bus address": HEAD + "  drm: {exclude: card0}",
     ":3: '0x56a00': expected": HEAD + "  drm: {exclude: 0x56a00}",
     ":3: 'pci-0000:03:00.0': expected": HEAD + "  drm: {exclude: [pci-0000:03:00.0]}",
-    ":3: '': expected one name": HEAD + "  drm: {driver: ''}",
+    ":3: 'driver' has no value": HEAD + "  drm: {driver: ''}",
+    ":3: 'vendor' has no value": HEAD + "  drm: {vendor: }",
     ":3: 'i915,xe': expected one name": HEAD + "  drm: {driver: 'i915,xe'}",
     ":3: expected at least one group": HEAD + "  groups: []",
     ":3: expected keys and values, found 'i915'": HEAD + "  drm: i915",

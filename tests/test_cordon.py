@@ -34,7 +34,9 @@ def test_a_cordon_follows_its_gpu_across_restarts_and_numbers(node):
     assert command(node, "uncordon", gpu.address) == "0000:04:00.0 was not cordoned\n"
 
 
-@pytest.mark.parametrize("name", ["4D:00.0", "renderD128", "/dev/dri/card0", "card0-3"])
+@pytest.mark.parametrize(
+    "name", ["4D:00.0", "renderD128", "/dev/dri/card0", "card0-3", "0000-4d-00-0-0x56a0"]
+)
 def test_ways_to_name_a_gpu(node, name):
     node.tree.plug("0000:4d:00.0")
     assert command(node, "cordon", name) == "cordoned 0000:4d:00.0\n"
@@ -44,7 +46,15 @@ def test_a_gpu_that_was_pulled_can_be_uncordoned(node):
     gpu = node.tree.plug()
     command(node, "cordon", "card0")
     node.tree.unplug(gpu)
+    assert refusal("uncordon", "card0", *node.flags()).endswith(f"cordons on {gpu.address}")
     assert command(node, "uncordon", gpu.address).startswith("uncordoned")
+
+
+def test_an_unbound_gpu_can_be_cordoned_but_not_its_audio(node):
+    node.touch("/sys/bus/pci/devices/0000:03:00.0/class").write_text("0x030000\n")
+    node.touch("/sys/bus/pci/devices/0000:03:00.1/class").write_text("0x040300\n")
+    assert command(node, "cordon", "03:00.0") == "cordoned 0000:03:00.0\n"
+    assert "no GPU '03:00.1'" in refusal("cordon", "03:00.1", *node.flags())
 
 
 def test_another_tool_writes_the_file(node):
@@ -72,6 +82,7 @@ def test_can_be_switched_off(node):
     command(node, "cordon", "card0")
     node.start("--disable-checks", "cordon")
     assert node.kubelet.wait_for(I915).healthy == ["card0-0"]
+    assert node.listing("--disable-checks", "cordon")["card0"]["cordon"] is None
 
 
 def test_refusals(node):

@@ -32,6 +32,7 @@ def test_ready_only_while_the_kubelet_listens_to_every_device(node, mode):
     until(lambda: fetch(port, "/readyz")[0] == 200)
     node.kubelet.stop()
     until(lambda: fetch(port, "/readyz")[0] == 503)
+    assert fetch(port, "/readyz")[1].count(I915) == 1
 
 
 @pytest.mark.parametrize("mode", ["kubelet", "watcher"])

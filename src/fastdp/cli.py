@@ -12,6 +12,8 @@ from fastdp.model import Error
 from fastdp.supervisor import STOP_SIGNALS
 from fastdp.text import one_line
 
+_COMMANDS = ("list", "status", "cordon", "uncordon", "demo")
+
 
 def main() -> NoReturn:
     for number in STOP_SIGNALS:  # until there is a socket to remove
@@ -78,4 +80,5 @@ def _run(arguments: list[str]) -> None:
 
             demo.run()
         case words:
-            raise Error(f"unexpected argument {words[-1]!r}; see --help")
+            stray = words[-1] if words[0] in _COMMANDS else words[0]
+            raise Error(f"unexpected argument {stray!r}; see --help")

@@ -26,7 +26,7 @@ ENTRIES: int = lib.DEVSCAN_ENTRIES
 ATTRIBUTES: int = lib.DEVSCAN_ATTRIBUTES
 CONTENT: int = lib.DEVSCAN_CONTENT
 
-PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 class CardNode(NamedTuple):
@@ -73,7 +73,7 @@ class Card(NamedTuple):
     def ancestry(self) -> tuple[str, ...]:
         """The PCI root and each bridge above the card, from the top."""
         parents = self.devpath.split("/")[:-1]
-        return tuple(p for p in parents if re.match(r"pci\w+:", p) or PCI_ADDRESS.fullmatch(p))
+        return tuple(p for p in parents if re.match(r"pci\w+:", p) or _PCI_ADDRESS.fullmatch(p))
 
 
 class Tree:

@@ -5,9 +5,12 @@ import re
 
 from fastdp.config import Config, values
 from fastdp.devscan import Tree
+from fastdp.files import peek
 from fastdp.health.cordons import MAX_REASON_BYTES, Cordons
 from fastdp.model import Error
 from fastdp.text import one_line
+
+_GPU_CLASSES = (b"0x03", b"0x0b40", b"0x12")  # display controller, co-processor, accelerator
 
 
 def cordon(config: Config, device: str, reason: str) -> None:
@@ -29,7 +32,7 @@ def uncordon(config: Config, device: str) -> None:
 
 
 def _address(device: str, config: Config, cordons: Cordons) -> str:
-    """From an address, a node's name or path, or a device ID."""
+    """From an address, a node's name or path, or an ID like card0-3."""
     host = config.host
     cards = Tree(host.sys, host.dev).scan()
     node = re.sub(r"-\d+$", "", os.path.basename(device.strip())).lower()
@@ -43,9 +46,11 @@ def _address(device: str, config: Config, cordons: Cordons) -> str:
     # A GPU whose driver is unbound has no card, and one that was pulled has only its cordon.
     if address and (
         any(card.address == address for card in cards)
-        or os.path.exists(f"{host.sys}/bus/pci/devices/{address}/vendor")
+        or peek(f"{host.sys}/bus/pci/devices/{address}/class", 16).startswith(_GPU_CLASSES)
         or address in cordons.read()
     ):
         return address
     known = ", ".join(f"{card.name} ({card.address})" for card in cards[:16]) or "none"
-    raise Error(f"no GPU {device!r}; this node has {known}")
+    absent = sorted(cordons.read().keys() - {card.address for card in cards})
+    also = f", and cordons on {', '.join(absent[:16])}" if absent else ""
+    raise Error(f"no GPU {device!r}; this node has {known}{also}")

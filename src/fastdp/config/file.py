@@ -94,9 +94,12 @@ def _selector(value: Value, defaults: Defaults) -> Selector:
     fields = value.fields("driver", "vendor", "device_ids", "addresses", "exclude", "sriov")
     # A list that is there but empty selects nothing, rather than everything.
     ids, addresses = fields.written.get("device_ids"), fields.written.get("addresses")
-    driver, exclude = fields.get("driver"), fields.get("exclude")
+    exclude = fields.get("exclude")
+    for key in ("driver", "vendor", "sriov"):
+        if (blank := fields.written.get(key)) and (blank.is_null or not blank.raw().strip()):
+            raise blank.error(f"{key!r} has no value; leave it out to take any")
     return Selector(
-        driver=driver.read(values.name) if driver else None,
+        driver=fields.read("driver", values.name, None),
         vendor=fields.read("vendor", values.vendor, None),
         device_ids=ids.read_set(values.hardware_id) if ids else None,
         addresses=addresses.read_set(values.address) if addresses else None,

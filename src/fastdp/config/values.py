@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from fastdp import limits
 from fastdp.config import AMD, INTEL, NVIDIA
-from fastdp.devscan import PCI_ADDRESS
 from fastdp.model import Error
 
 _VENDORS = {"intel": INTEL, "amd": AMD, "nvidia": NVIDIA}
+# lspci leaves the domain out, nvidia-smi gives it eight digits, and a DRA name has dashes.
+_PCI_SPELLING = r"(?:([0-9a-f]{4,8})[-:])?([0-9a-f]{2})[-:]([0-9a-f]{2})[-.]([0-7])(?:-0x\w{4})?"
 
 
 def _bad(text: str, expected: str) -> Error:
@@ -63,10 +64,9 @@ def vendor(text: str) -> int:
 
 
 def address(text: str) -> str:
-    """A PCI address, with or without its domain, or a platform device's name."""
-    for spelling in (text.lower(), f"0000:{text.lower()}"):
-        if PCI_ADDRESS.fullmatch(spelling):
-            return spelling
+    """A PCI address as the kernel spells it, or a platform device's name."""
+    if found := re.fullmatch(_PCI_SPELLING, text.lower()):
+        return f"{int(found[1] or '0', 16):04x}:{found[2]}:{found[3]}.{found[4]}"
     if re.fullmatch(
         r"[0-9a-fA-F:.]*|0[xX].*|.*:\w\w\.\d.*|(card|renderD|accel)\d+|.*[\s/].*", text, re.DOTALL
     ):

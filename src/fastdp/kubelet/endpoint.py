@@ -75,7 +75,8 @@ class Endpoint:
         trouble = self._link.trouble()
         if self._link.listening or (trouble == Link.ENDED and self._is_superseded()):
             return None
-        return trouble or self._complaint.message or "waiting for the kubelet to connect"
+        said = (self._complaint.message or "").removeprefix(f"{self._name}: ")
+        return trouble or said or "waiting for the kubelet to connect"
 
     def has_successor(self) -> bool:
         """Whether a live instance has a newer socket beside ours."""
