@@ -66,7 +66,7 @@ class ApiServer:
         self.objects, self.calls = {}, []
         self.token, self.down, self.impostor = "one", False, False
         self.versions, self.dropped, self.revision = ["v1alpha3", "v1beta1", "v1"], [], 0
-        self.lock = threading.Condition()
+        self.lock, self.before_watch = threading.Condition(), lambda: None
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.api = self
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
@@ -98,6 +98,13 @@ class ApiServer:
     def slices(self):
         with self.lock:
             return [each for key, each in self.objects.items() if key.startswith("resourceslices/")]
+
+    def wipe(self):
+        """Deletes the slices, as a starting kubelet does."""
+        with self.lock:
+            for each in self.slices():
+                del self.objects[f"resourceslices/{each['metadata']['name']}"]
+            self.touch()
 
     def touch(self):
         """Tells the watches."""
@@ -141,7 +148,7 @@ class ApiServer:
             if method != "GET":
                 self.touch()
             if path == "resourceslices" and method == "GET":
-                return 200, {"items": self.slices()}
+                return 200, {"items": self.slices(), "metadata": {"resourceVersion": self.revision}}
             if method in ("POST", "PUT"):
                 return self._store_slice(body)
         if path not in self.objects:
@@ -159,7 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
         api, url = self.server.api, urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         if "watch=true" in url.query and not api.down:
-            self._watch(api)
+            self._watch(api, dict(parse_qsl(url.query)).get("resourceVersion"))
             return
         with api.lock:
             if api.down:
@@ -175,11 +182,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    def _watch(self, api):
+    def _watch(self, api, since):
+        """From no version, it tells of the slices that there are, and of no earlier deletion."""
+        api.before_watch()
         self.send_response(200)
         self.end_headers()
-        self.close_connection, seen = True, None
+        self.close_connection = True
         with api.lock, contextlib.suppress(OSError):
+            seen = int(since) if since else None if api.slices() else api.revision
             while api.lock.wait_for(lambda: api.revision != seen, 60) and not api.down:  # noqa: B023
                 seen = api.revision
                 self.wfile.write(b"{}\n")

@@ -72,9 +72,7 @@ def test_true_through_plugs_deletions_outages_and_restarts(node, api):
     node.tree.plug()
     daemon = node.start("--dra", *api.flags)
     wait_for(api, FIRST)
-    with api.lock:
-        del api.objects[f"resourceslices/{api.slices()[0]['metadata']['name']}"]
-        api.touch()
+    api.wipe()
     wait_for(api, FIRST)
 
     api.down = True
@@ -93,6 +91,20 @@ def test_true_through_plugs_deletions_outages_and_restarts(node, api):
     Queried(node, "--dra", *api.flags)
     assert_at_rest(api)
     assert len(api.writes()) == writes
+
+
+def test_a_deletion_just_before_a_watch_begins_is_not_missed(node, api):
+    node.tree.plug()
+    daemon, wiped = node.start("--dra", *api.flags), []
+    wait_for(api, FIRST)
+    assert_at_rest(api)
+    api.down = True
+    api.touch()
+    daemon.wait_for_log("cannot watch")
+    api.before_watch = lambda: wiped or wiped.append(api.wipe())
+    api.down = False
+    until(lambda: wiped)
+    wait_for(api, FIRST)
 
 
 def test_eviction_is_opt_in_and_never_for_a_cordon(node, api):

@@ -58,16 +58,20 @@ class Api:
                 raise ApiError("the reply is not from an API server")
             return result
 
-    def watch(self, path: str, **params: str) -> Iterator[str]:
-        """An event for each object that there is, then for each change, for up to 5 minutes."""
-        params |= {"watch": "true", "timeoutSeconds": "300"}
+    def watch(self, path: str, **params: str) -> Iterator[None]:
+        """Yields at once, then at each change, for up to 5 minutes. Look then, and miss nothing."""
+        # A watch from no version says nothing of what was deleted just before it began.
+        since = self.get(path, **params)["metadata"]["resourceVersion"]
+        yield
+        params |= {"watch": "true", "timeoutSeconds": "300", "resourceVersion": since}
         timeout = httpx2.Timeout(10, read=330)
         with (
             _translated(f"WATCH {path}"),
             self._client.stream("GET", path, params=params, timeout=timeout) as response,
         ):
             _check(response)
-            yield from response.iter_lines()
+            for _ in response.iter_lines():
+                yield
 
 
 @contextlib.contextmanager
