@@ -70,7 +70,11 @@ class Cluster:
         if verb != "status":
             self.kubectl("rollout", verb, *DAEMONSET)
         self.kubectl("rollout", "status", *DAEMONSET, "--timeout=120s")
-        self.until(lambda: len(self.plugin_pods()) == 1 and "is listening" in self.plugin_log())
+        self.until(lambda: len(self.plugin_pods()) == 1 and self.is_registered())
+
+    def is_registered(self):
+        news = [line for line in self.plugin_log().splitlines() if " endpoint.py:" in line]
+        return news and "is listening" in news[-1]
 
     def plugin_pods(self):
         return self.get("-n", "kube-system", "pods")["items"]

@@ -1,47 +1,8 @@
 """DRA with the real scheduler, kubelet and containerd, and fastdp running from the chart."""
 
 import subprocess
-from pathlib import Path
 
-import yaml
-
-from harness import REPO
-
-
-def create(cluster, example, name=None):
-    text = (REPO / f"examples/dra/{example}.yaml").read_text()
-    text = text.replace("image: busybox", "image: localhost/busybox:lab")
-    for manifest in yaml.safe_load_all(text.replace(f"ame: {example}", f"ame: {name or example}")):
-        cluster.kubectl("create", "-f-", manifest=manifest)
-
-
-def running(cluster, name):
-    """The pod's nodes, once it runs."""
-    cluster.until(lambda: cluster.pod(name)["phase"] == "Running")
-    return cluster.sh(name, "find /dev/dri -maxdepth 1 -type c | sort").split()
-
-
-def nodes(*gpus):
-    return sorted(f"/dev/dri/{node.name}" for gpu in gpus for node in gpu.nodes)
-
-
-def delete(cluster, name):
-    cluster.kubectl("delete", "pod,resourceclaim", name)
-
-
-def unschedulable(cluster, name):
-    conditions = cluster.pod(name).get("conditions", ())
-    return any(each.get("reason") == "Unschedulable" for each in conditions)
-
-
-def slices(cluster):
-    return cluster.get("resourceslices")["items"]
-
-
-def plug(cluster, *address, **options):
-    gpu = cluster.tree.plug(*address, **options)
-    (gpu.sysfs / "mem_info_vram_total").write_text(f"{8 << 30}")
-    return gpu
+from claims import create, delete, nodes, plug, running, slices, unschedulable, wait_until_tidy
 
 
 def test_the_examples(cluster):
@@ -98,6 +59,22 @@ def test_a_faulted_gpu_gets_no_pods_and_comes_back(cluster):
     assert cluster.undisturbed("holder")
 
 
+def test_eviction_spares_a_cordoned_gpu_and_takes_a_faulted_ones_pod(cluster):
+    cordoned, faulted = plug(cluster), plug(cluster)
+    cluster.install(dra={"enabled": True, "evict": True}, args=["--health-period=200ms"])
+    pods = {}
+    for name in ("one", "other"):
+        create(cluster, "whole", name)
+        pods[tuple(running(cluster, name))] = name
+
+    cluster.in_plugin("fastdp", "cordon", cordoned.address)
+    cluster.until(lambda: slices(cluster)[0]["spec"]["devices"][0].get("taints"))
+    (faulted.sysfs / "config").write_bytes(b"\xff" * 64)
+    spared = pods[tuple(nodes(cordoned))]
+    cluster.until(lambda: cluster.kubectl("get", "pods", "-oname").split() == [f"pod/{spared}"])
+    assert cluster.undisturbed(spared)
+
+
 def test_restarts_and_a_rolling_update_leave_nothing_behind(cluster):
     gpus = [plug(cluster), plug(cluster)]
     cluster.install(dra={"enabled": True})
@@ -115,5 +92,4 @@ def test_restarts_and_a_rolling_update_leave_nothing_behind(cluster):
     assert sorted(first + running(cluster, "after")) == nodes(*gpus)
     assert cluster.undisturbed("before")
     delete(cluster, "before"), delete(cluster, "after")
-    folders = Path("/var/run/cdi"), Path("/var/lib/fastdp")
-    cluster.until(lambda: not [p for each in folders for p in each.rglob("*") if p.is_file()])
+    wait_until_tidy(cluster)

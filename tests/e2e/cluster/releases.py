@@ -1,0 +1,58 @@
+"""Each release of Kubernetes that has DRA, with none of the optional feature gates."""
+
+import subprocess
+
+from claims import create, delete, nodes, plug, running, slices, unschedulable, wait_until_tidy
+
+
+def published(cluster):
+    return [device["name"] for each in slices(cluster) for device in each["spec"]["devices"]]
+
+
+def test_the_device_plugin(cluster):
+    gpus = [plug(cluster)]
+    cluster.install(query={"enabled": True})
+    cluster.wait_for(1)
+    cluster.run_pod("first")
+    subprocess.run(["restart-kubelet"], check=True)
+    gpus.append(plug(cluster))
+    cluster.wait_for(2)
+    cluster.rollout("restart")
+    gpus.append(plug(cluster))  # the node's status lags, so only a new count shows that all is well
+    cluster.wait_for(3)
+    cluster.run_pod("second")
+    assert running(cluster, "first") == nodes(gpus[0])
+    assert running(cluster, "second") == nodes(gpus[1])
+    cluster.until(lambda: "default/second" in cluster.in_plugin("fastdp", "status"))
+
+
+def test_dra_offers_whole_gpus_and_withdraws_a_faulted_one(cluster):
+    gpus = [plug(cluster), plug(cluster)]
+    cluster.install(dra={"enabled": True, "shareMode": True})
+    cluster.in_plugin("fastdp", "cordon", gpus[0].address)
+    cluster.until(lambda: published(cluster) == ["0000-04-00-0-0x56a0"])
+    create(cluster, "whole", "first")
+    assert running(cluster, "first") == nodes(gpus[1])
+
+    create(cluster, "whole", "second")
+    cluster.until(lambda: unschedulable(cluster, "second"))
+    cluster.in_plugin("fastdp", "uncordon", gpus[0].address)
+    assert running(cluster, "second") == nodes(gpus[0])
+    log = cluster.plugin_log()
+    assert log.count("drops taints") == log.count("drops allowMultipleAllocations") == 1, log
+    assert log.count("published") <= 3, log
+
+
+def test_dra_outlives_a_kubelet_restart_and_a_rolling_update(cluster):
+    gpus = [plug(cluster), plug(cluster)]
+    cluster.install(dra={"enabled": True})
+    create(cluster, "whole", "before")
+    first = running(cluster, "before")
+
+    subprocess.run(["restart-kubelet"], check=True)
+    cluster.rollout("restart")
+    create(cluster, "whole", "after")
+    assert sorted(first + running(cluster, "after")) == nodes(*gpus)
+    assert cluster.undisturbed("before")
+    delete(cluster, "before"), delete(cluster, "after")
+    wait_until_tidy(cluster)
