@@ -158,7 +158,7 @@ class _Daemon:
                 "cordons", Follower(cordons.paths, lambda: ledger.cordon(cordons.read()))
             )
         supervisor.start("scanner", Scanner(config.host, ledger))
-        supervisor.start("health", Poller(ledger, config.host.sys, config.health, supervisor.spawn))
+        supervisor.start("health", Poller(ledger, config.host.sys, config.health))
         self._scanning = True
 
     def _check(self, resources: Sequence[Resource]) -> None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import monotonic
 
 from fastdp.config import HealthConfig
@@ -14,8 +14,7 @@ from fastdp.inventory import HEAD_START
 log = logging.getLogger(__name__)
 
 _PATIENCE = 0.02  # before another reader takes over from one that may be stuck
-
-Spawn = Callable[[str, Callable[[], None]], threading.Thread]
+_READERS = 4096  # more than there can be stuck cards; the pool makes one only when none is idle
 
 
 class Poller:
@@ -25,8 +24,10 @@ class Poller:
     gets stuck it is left behind with its card, so there is at most one for each.
     """
 
-    def __init__(self, ledger: Ledger, sys: str, config: HealthConfig, spawn: Spawn) -> None:
-        self._ledger, self._sys, self._config, self._spawn = ledger, sys, config, spawn
+    def __init__(self, ledger: Ledger, sys: str, config: HealthConfig) -> None:
+        self._ledger, self._sys, self._config = ledger, sys, config
+        self._readers = ThreadPoolExecutor(_READERS, "health read")
+        self._rounds: set[Future[None]] = set()  # that have not ended
         self._sensors: dict[object, Sensors] = {}
         self._reading: dict[str, float] = {}  # since when, by address
         self._stuck: set[str] = set()
@@ -66,7 +67,12 @@ class Poller:
 
         todo = deque(sensors for sensors in wanted if sensors.card.address not in reading)
         while todo:
-            self._spawn("health read", lambda: self._work(todo)).join(_PATIENCE)
+            newest = self._readers.submit(self._work, todo)
+            self._rounds.add(newest)
+            wait([newest], _PATIENCE)
+        for ended in [each for each in self._rounds if each.done()]:
+            self._rounds.remove(ended)
+            ended.result()  # what killed a reader must take the daemon down
 
     def _work(self, todo: deque[Sensors]) -> None:
         while True:
