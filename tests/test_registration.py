@@ -250,6 +250,28 @@ def test_a_stream_that_slips_in_ahead_of_the_kubelets_is_not_taken_for_it(node):
         assert registered.get(timeout=5)
 
 
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_a_kubelet_that_connected_twice_may_drop_either_client(node, dropped):
+    """A restart that races with Register can have us register twice before any stream comes."""
+
+    class Twice:
+        def Register(self, request, _context):
+            clients = [Client(node.kubelet.device_plugin_path / request.endpoint) for _ in "12"]
+            for client in clients:
+                client.options()
+            for client in clients:
+                streams.append(client.lists())
+                next(streams[-1])
+            registered.put(clients)
+            return deviceplugin_pb2.Empty()
+
+    streams, registered = [], queue.Queue()
+    with in_the_kubelets_place(node, Twice()):
+        node.start("--resource", I915)
+        registered.get(timeout=20)[dropped].close()
+        assert registered.get(timeout=5)
+
+
 def test_offers_a_new_socket_when_the_watcher_refuses(node):
     node.kubelet.stop()
     daemon = node.start("--resource", I915, "--registration", "watcher")

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
@@ -32,10 +33,10 @@ class Stream:
 
 
 class Link:
-    """The kubelet's stream is the first, after a registration, from whoever asked for our options.
+    """The kubelet asks for our options and opens one stream, for each time that it is told of us.
 
-    Others come from people with a debugging client: their end means nothing, and the oldest is
-    cancelled when there are too many.
+    If it was told twice, it forgets us when either ends. Others come from people with a debugging
+    client: their end means nothing, and the oldest is cancelled when there are too many.
     """
 
     STARTING, ENDED = "starting", "the kubelet's stream ended"
@@ -44,20 +45,21 @@ class Link:
         self.on_change: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
         self._streams: list[Stream] = []
-        self._kubelet: Stream | None = None
+        self._kubelets: set[Stream] = set()
         self._failure: str | None = self.STARTING
         self._expected = False
-        self._greeters: set[str] | None = None  # their user agents, since the registration
+        self._greeted = True  # since the registration
+        self._greeters: deque[str] = deque(maxlen=MAX_STREAMS // 2)  # that have yet to stream
         self.deadline = math.inf
         self.exclusive = True
         """Whether the kubelet forgets us when another instance goes."""
 
     @property
     def listening(self) -> bool:
-        return self._kubelet is not None
+        return bool(self._kubelets)
 
     def is_kubelets(self, stream: Stream) -> bool:
-        return stream is self._kubelet
+        return stream in self._kubelets
 
     def trouble(self) -> str | None:
         """Why to register again, if there is a reason."""
@@ -66,15 +68,17 @@ class Link:
     def expect(self) -> None:
         """The kubelet is being told of us."""
         with self._lock:
-            self._kubelet, self._failure, self._expected = None, None, True
-            self.deadline, self._greeters = monotonic() + PATIENCE, set()
+            self._kubelets, self._failure, self._expected = set(), None, True
+            self.deadline, self._greeted = monotonic() + PATIENCE, False
 
     def greet(self, context: grpc.ServicerContext) -> None:
         """The kubelet asks for our options first, so a stream from before that was not its own."""
-        if self._greeters == set():
+        if not self._greeted:
             self.expect()
-        if self._expected and self._greeters is not None:
-            self._greeters.add(_agent(context))
+        if self._expected:
+            with self._lock:
+                self._greeted = True
+                self._greeters.append(_agent(context))
 
     def confirm(self) -> None:
         """The plugin watcher has accepted us. It is the stream that counts, though."""
@@ -85,19 +89,22 @@ class Link:
 
     def fail(self, reason: str) -> None:
         with self._lock:
-            self._kubelet, self._failure, self._expected = None, reason, False
-            self.deadline, self._greeters = math.inf, None
+            self._kubelets, self._failure, self._expected = set(), reason, False
+            self.deadline, self._greeted = math.inf, True
         self.on_change()
 
     def open(self, context: grpc.ServicerContext) -> Stream:
-        stream = Stream(context)
+        stream, agent = Stream(context), _agent(context)
         with self._lock:
-            if self._expected and (not self._greeters or _agent(context) in self._greeters):
-                self._kubelet, self._expected, self.deadline = stream, False, math.inf
+            if has_greeted := agent in self._greeters:
+                self._greeters.remove(agent)
+            if (has_greeted and not self._failure) or (self._expected and not self._greeted):
+                self._kubelets.add(stream)
+                self._expected, self.deadline = False, math.inf
                 self.on_change()
             self._streams.append(stream)
             if len(self._streams) > MAX_STREAMS:
-                oldest = next(each for each in self._streams if each is not self._kubelet)
+                oldest = next(each for each in self._streams if each not in self._kubelets)
                 self._streams.remove(oldest)
                 oldest.cancel()
         if not context.add_callback(lambda: self._close(stream)):
@@ -108,8 +115,8 @@ class Link:
         with self._lock:
             if stream in self._streams:
                 self._streams.remove(stream)
-            if stream is self._kubelet:
-                self._kubelet, self._failure = None, self.ENDED
+            if stream in self._kubelets:
+                self._kubelets, self._failure = set(), self.ENDED
                 self.on_change()
         stream.open = False
         stream.ring()
@@ -130,7 +137,7 @@ class Handshake(Link):
         super().__init__()
         self.exclusive = False
         self._confirmed = self._streamed = False
-        self._greeted_at = -math.inf
+        self._asked_at = -math.inf
 
     @property
     def listening(self) -> bool:
@@ -139,7 +146,7 @@ class Handshake(Link):
     def expect(self) -> None:
         super().expect()
         self._expected = self._confirmed = self._streamed = False
-        self._greeted_at = monotonic()
+        self._asked_at = monotonic()
 
     def confirm(self) -> None:
         self._confirmed, self._failure, self.deadline = True, None, math.inf
@@ -151,7 +158,7 @@ class Handshake(Link):
 
     def open(self, context: grpc.ServicerContext) -> Stream:
         stream = super().open(context)
-        self._streamed |= monotonic() < self._greeted_at + PATIENCE  # later, it is someone else's
+        self._streamed |= monotonic() < self._asked_at + PATIENCE  # later, it is someone else's
         self.on_change()
         return stream
 
