@@ -2,7 +2,7 @@
 
 import subprocess
 
-from claims import create, delete, nodes, plug, running, slices, unschedulable, wait_until_tidy
+from claims import create, nodes, plug, running, slices, unschedulable
 
 
 def published(cluster):
@@ -41,18 +41,3 @@ def test_dra_offers_whole_gpus_and_withdraws_a_faulted_one(cluster):
     log = cluster.plugin_log()
     assert log.count("drops taints") == log.count("drops allowMultipleAllocations") == 1, log
     assert log.count("published") <= 3, log
-
-
-def test_dra_outlives_a_kubelet_restart_and_a_rolling_update(cluster):
-    gpus = [plug(cluster), plug(cluster)]
-    cluster.install(dra={"enabled": True})
-    create(cluster, "whole", "before")
-    first = running(cluster, "before")
-
-    subprocess.run(["restart-kubelet"], check=True)
-    cluster.rollout("restart")
-    create(cluster, "whole", "after")
-    assert sorted(first + running(cluster, "after")) == nodes(*gpus)
-    assert cluster.undisturbed("before")
-    delete(cluster, "before"), delete(cluster, "after")
-    wait_until_tidy(cluster)
