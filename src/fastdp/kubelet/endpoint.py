@@ -94,7 +94,7 @@ class Endpoint:
         trouble = self._link.trouble()
         if trouble == Link.ENDED and self._is_superseded():
             trouble = None
-        if not trouble and not self._socket.in_place():
+        if not trouble and not self._socket.in_place() and not self._stopped:
             trouble = "our socket was removed"
         if not trouble and self._deserted and self._link.exclusive:
             trouble = "another instance went"
