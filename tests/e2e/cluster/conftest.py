@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -142,6 +143,16 @@ class Cluster:
         for process in self.processes:
             process.stop(signal.SIGTERM)
             print(process.log)
+        # The kubelet deregisters a socket a second late, and would drop the next test's client.
+        self.until(lambda: not self.watched_sockets())
+
+    def watched_sockets(self):
+        metrics = self.kubectl(
+            "get", "--raw", f"/api/v1/nodes/{os.environ['NODE_NAME']}/proxy/metrics"
+        )
+        return re.findall(
+            r'^plugin_manager_total_plugins{socket_path="(.+?)"', metrics, re.MULTILINE
+        )
 
 
 @pytest.fixture(scope="session")

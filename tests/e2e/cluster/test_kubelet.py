@@ -13,6 +13,7 @@ def test_each_pod_gets_its_own_gpu_and_no_other(cluster, mode):
     gpus = {str(gpu.nodes[1]): gpu for gpu in (cluster.tree.plug(), cluster.tree.plug(render=135))}
     cluster.start("--registration", mode)
     cluster.wait_for(2, capacity=2)
+    assert bool(cluster.watched_sockets()) == (mode == "watcher")
     for pod in ("first", "second"):
         cluster.run_pod(pod)
         own = gpus.pop(cluster.sh(pod, "echo $FASTDP_RENDER_NODES"))
