@@ -61,16 +61,10 @@ class Supervisor:
             for thread in self._threads.values():
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        """For work that ends by itself, or may never. Nothing waits for it at exit."""
-        thread = threading.Thread(target=self._guard, args=[work], name=name, daemon=True)
-        thread.start()
-        return thread
-
     def start(self, name: str, worker: W) -> W:
         with self._lock:
             if self._open:
-                self._threads[worker] = self.spawn(name, worker.run)
+                self._threads[worker] = self._spawn(name, worker.run)
         return worker
 
     def stop(self, worker: Worker) -> None:
@@ -90,11 +84,16 @@ class Supervisor:
 
         Starting up reads from devices, which can hang, so it too has a thread.
         """
-        self.spawn("start", start_up)
+        self._spawn("start", start_up)
         while (number := os.read(self._news, 1)[0]) not in STOP_SIGNALS:
             if self._failure:
                 raise self._failure
         log.info("stopping on %s", signal.Signals(number).name)
+
+    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=self._guard, args=[work], name=name, daemon=True)
+        thread.start()
+        return thread
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
