@@ -1,4 +1,4 @@
-"""Each release of Kubernetes that has DRA, with none of the optional feature gates."""
+"""Run on Kubernetes 1.32 to 1.34, with none of the optional feature gates."""
 
 import subprocess
 
@@ -26,7 +26,7 @@ def test_the_device_plugin(cluster):
     cluster.until(lambda: "default/second" in cluster.in_plugin("fastdp", "status"))
 
 
-def test_dra_offers_whole_gpus_and_withdraws_a_faulted_one(cluster):
+def test_dra_offers_whole_gpus_and_withdraws_a_cordoned_one(cluster):
     gpus = [plug(cluster), plug(cluster)]
     cluster.install(dra={"enabled": True, "shareMode": True})
     cluster.in_plugin("fastdp", "cordon", gpus[0].address)
