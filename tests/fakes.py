@@ -160,6 +160,11 @@ class ApiServer:
         with self.lock:
             return [each for key, each in self.objects.items() if key.startswith("resourceslices/")]
 
+    def devices(self):
+        """Those of every slice, by name and without the padding."""
+        found = (device for each in self.slices() for device in each["spec"].get("devices", ()))
+        return {d["name"]: d.get("basic", d) for d in found if "padding" not in d["name"]}
+
     def wipe(self):
         """Deletes the slices, as a starting kubelet does."""
         with self.lock:

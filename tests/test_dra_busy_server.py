@@ -34,7 +34,7 @@ def records(node):
 
 
 def devices(api):
-    return {d["name"]: d for each in api.slices() for d in each["spec"]["devices"]}
+    return api.devices()
 
 
 def test_a_cancelled_prepare_leaves_nothing_held(node, api):
@@ -170,16 +170,23 @@ def test_an_outage_releases_nothing(node, api):
 
 
 def test_publishing_resumes_where_it_stopped(node, api):
-    for _ in range(8):
-        node.tree.plug()
+    def pool(count):
+        return {"name": "n1", "generation": 1 + (count > 8), "resourceSliceCount": count}
+
+    def offer(count):
+        group = f"{{count: {count}, paths: {{path: /dev/fuse}}}}"
+        return node.configure(f"resources: {{name: gpu.intel.com/a, groups: {group}}}")
+
+    node.touch("/dev/fuse")
     writes = itertools.count(1)
     api.intercept = lambda method, _: 0 if method != "GET" and next(writes) % 6 == 0 else None
-    start(node, api, "--share-mode")
-    until(lambda: len(api.slices()) == 8)
+    start(node, api, "--config", offer(450))
+    until(lambda: [each["spec"]["pool"] for each in api.slices()] == [pool(8)] * 8)
     assert len(api.writes()) == 8
-    node.tree.plug()
-    whole = {"name": "n1", "generation": 2, "resourceSliceCount": 9}
-    until(lambda: [each["spec"]["pool"] for each in api.slices()] == [whole] * 9)
+    node.touch("/dev/kvm")
+    more = "{name: gpu.intel.com/b, groups: {count: 70, paths: {path: /dev/kvm}}}"
+    node.configure(offer(450).read_text().replace("resources: ", f"resources: [{more}, ") + "]")
+    until(lambda: [each["spec"]["pool"] for each in api.slices()] == [pool(9)] * 9)
     assert len(api.writes()) == 17
 
 

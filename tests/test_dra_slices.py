@@ -14,8 +14,7 @@ def published(api):
     specs = [each["spec"] for each in api.slices()]
     pools = {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs}
     if [count for _, count in pools] in ([], [len(specs)]):
-        devices = (each for spec in specs for each in spec.get("devices", ()))
-        return {each["name"]: each.get("basic", each) for each in devices}
+        return api.devices()
     return None
 
 
@@ -118,7 +117,7 @@ def test_eviction_is_opt_in_and_never_for_a_cordon(node, api):
     assert until(lambda: published(api)[FIRST].get("taints"))[0]["effect"] == "NoExecute"
 
 
-@pytest.mark.parametrize(("flags", "slices"), [([], 4), (["--share-mode"], 212)])
+@pytest.mark.parametrize(("flags", "slices"), [([], 4), (["--share-mode"], 7)])
 def test_two_hundred_devices(node, api, flags, slices):
     gpus = [node.tree.plug(render=1000 + number) for number in range(200)]
     node.start("--dra", *api.flags, *flags)
@@ -140,6 +139,7 @@ def test_dropped_fields_cause_one_warning_and_no_loop(node, api):
     node.tree.plug()
     gpu = node.tree.plug()
     daemon = node.start("--dra", "--share-mode", *api.flags)
+    daemon.wait_for_log("published")
     for _ in range(2):
         assert "requestPolicy" not in wait_for(api, FIRST, SECOND)[FIRST]["capacity"]["millicores"]
         node.tree.unplug(gpu)
@@ -177,6 +177,23 @@ def test_of_two_instances_that_differ_the_newer_publishes(node, api):
     assert_at_rest(api)
     newer.stop()
     until(lambda: "allowMultipleAllocations" not in published(api)[FIRST])
+
+
+@pytest.mark.parametrize(("kubelet_version", "padding"), [("v1.34.3", 32), ("v1.35.0", 0)])
+def test_shareable_gpus_get_padding_only_where_the_scheduler_needs_it(
+    node, api, kubelet_version, padding
+):
+    api.node["status"] = {"nodeInfo": {"kubeletVersion": kubelet_version}}
+    node.tree.plug(numa_node=1), node.tree.plug()
+    node.start("--dra", "--share-mode", *api.flags)
+    gpu = wait_for(api, FIRST, SECOND)[FIRST]
+    *pads, first, second = api.slices()[0]["spec"]["devices"]
+    assert (len(pads), first["name"], second["name"]) == (padding, FIRST, SECOND)
+    driver = node.kubelet.wait_for_driver("gpu.intel.com")
+    for pad in pads[:1]:
+        assert pad["attributes"].keys() == gpu["attributes"].keys()
+        assert "no device" in driver.prepare(api.allocate("a", pad["name"]))["a-uid"].error
+    assert_at_rest(api)
 
 
 def test_quantities():

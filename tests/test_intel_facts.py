@@ -32,10 +32,7 @@ def test_xe_is_shared_by_memory_and_an_unknown_size_gets_a_warning(node, api):
     capacity.write_text(f"drm/{xe.address}/vram0 {12 << 30}\n")
     daemon = node.start("--dra", "--share-mode", "--cgroup-root", capacity.parent, *api.flags)
     daemon.wait_for_log("published 2 devices")
-    sizes = [
-        each["spec"]["devices"][0]["capacity"].get("memory", {}).get("value")
-        for each in api.slices()
-    ]
+    sizes = [each["capacity"].get("memory", {}).get("value") for each in api.devices().values()]
     assert sizes == ["12Gi", None]
     assert "the VRAM of 0000-04-00-0-0x56a0 is unknown" in daemon.log
     assert daemon.log.count("set `memory:`") == 1

@@ -305,7 +305,7 @@ def test_dra_with_shares(node, nvidia, gpus, api):
     daemon = node.start(*SERVE, *api.flags, *flags)
     driver = node.kubelet.wait_for_driver("nvidia.com")
     daemon.wait_for_log("published 2 devices")
-    devices = {d["name"]: d for s in api.slices() for d in s["spec"]["devices"]}
+    devices = api.devices()
     whole, part = devices[gpus[0].uuid.lower()], devices[piece.lower()]
     assert (len(devices), whole["allowMultipleAllocations"]) == (2, True)
     assert [each["capacity"]["memory"]["value"] for each in (whole, part)] == ["81559Mi", "29568Mi"]

@@ -120,7 +120,7 @@ def both(gpu_api):
 
 
 def published(api):
-    return [device["name"] for each in api.slices() for device in each["spec"]["devices"]]
+    return list(api.devices())
 
 
 def test_each_resource_chooses_its_api_and_can_change_it_when_free(node, api, pod_resources):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.dra.claims import Allotment, Claim, to_json
-from fastdp.dra.layout import PER_SLICE, arrange, slice_count
+from fastdp.dra.layout import PER_CLAIM, PER_SLICE, arrange, slice_count
 from fastdp.dra.store import Store
 from fastdp.host.devscan import Tree
 from fastdp.kinds.drm.bypath import LinkFolders
@@ -196,14 +196,16 @@ def test_a_spec_that_was_edited_is_put_right_by_the_next_allocate(node):
     assert spec.read_text() == text
 
 
-@given(st.lists(st.dictionaries(st.integers(0, 300).map(str), st.sampled_from([1, PER_SLICE]))))
-def test_every_device_gets_into_exactly_one_slice(history):
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 300), st.sampled_from([32, 64]))))
+def test_every_device_gets_into_exactly_one_slice_that_is_long_enough(history):
     slices = []
-    for sizes in history:
-        count = slice_count(sizes, len(slices))
-        slices = arrange(sizes, [*slices, *[()] * count][:count]) or arrange(sizes, [()] * count)
-        assert sorted(name for each in slices for name in each) == sorted(sizes)
-        assert all(sum(map(sizes.get, each)) <= PER_SLICE for each in slices)
+    for first, last, room in history:
+        names = list(map(str, range(first, last)))
+        count = slice_count(len(names), len(slices), room)
+        slices = arrange(names, [*slices, *[()] * count][:count], room)
+        assert sorted(name for each in slices for name in each) == sorted(names)
+        lengths = [len(each) + PER_SLICE - room for each in slices if each]
+        assert all(min(len(names), PER_CLAIM) <= each <= PER_SLICE for each in lengths)
 
 
 def test_the_stated_number_of_ids_fits_in_the_charts_memory_limit(node):

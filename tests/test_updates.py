@@ -331,13 +331,13 @@ def test_dra_the_old_instance_works_on_until_the_new_one_can(node, api):
 
 
 def test_dra_an_update_that_changes_the_pool_finishes_under_throttling(node, api):
-    for _ in range(8):
-        node.tree.plug()
+    for number in range(200):
+        node.tree.plug(render=1000 + number)
     start(node, "--dra", *api.flags).wait_for_log("published")
     writes = itertools.count(1)
     api.intercept = lambda method, _: 0 if method != "GET" and next(writes) % 6 == 0 else None
     start(node, "--dra", "--share-mode", *api.flags)
-    assert len(published(api)) == len(api.slices()) == 8
+    assert (len(published(api)), len(api.slices())) == (200, 7)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])

@@ -79,7 +79,7 @@ def test_the_names_of_polled_checks(node):
 
 def published(api):
     with api.lock:
-        return {each["name"]: each for s in api.slices() for each in s["spec"]["devices"]}
+        return api.devices()
 
 
 def attributes(**values):

@@ -36,6 +36,7 @@ spec:
   {{- end }}
   selectors:
     - cel: {expression: {{ printf "device.driver == %q" $driver | quote }}}
+    - cel: {expression: {{ printf "device.attributes[%q].type != 'padding'" $driver | quote }}}
     {{- with $selector }}
     - cel: {expression: {{ quote . }}}
     {{- end }}

@@ -1,5 +1,6 @@
 """resource.k8s.io, in whichever version the server has."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -53,3 +54,9 @@ class ResourceApi:
             f"the API server has no {GROUP} {', '.join(VERSIONS)}: --dra needs Kubernetes 1.34, "
             "or 1.32 with DynamicResourceAllocation and that API enabled"
         )
+
+
+def kubelet_minor(node: Json) -> int:
+    """34 for a Node with the kubelet v1.34.3, and 0 if the Node does not say."""
+    release = node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion", "")
+    return int(found[1]) if (found := re.match(r"v1\.(\d+)", release)) else 0

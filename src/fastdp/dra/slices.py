@@ -1,20 +1,24 @@
 """Publishes a driver's ResourceSlices, and writes only when they are out of date."""
 
 import copy
+import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from fastdp.base.logs import WarnOnce
 from fastdp.cluster.api import Json
 from fastdp.dra.describe import Style, describe
-from fastdp.dra.layout import PER_SLICE, arrange, slice_count
+from fastdp.dra.layout import PADDING, PER_CLAIM, PER_SLICE, arrange, padded, slice_count
 from fastdp.dra.pool import Pool
-from fastdp.dra.resourceapi import GROUP, ResourceApi
+from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
 
 log = logging.getLogger(__name__)
 
 Devices = list[Json]
+Pairs = list[tuple[Devices, Json | None]]
+"""Each slice's devices, with the stored slice to put them in."""
 
 
 class Publisher:
@@ -46,7 +50,7 @@ class Publisher:
             for name, entry in sorted(self._pool.entries().items(), key=lambda item: item[0])
             if not (entry.faults and "taints" in self._dropped)
         ]
-        shared = (each for each in devices if "allowMultipleAllocations" in each)
+        shared = filter(_is_shareable, devices)
         if unknown := [each["name"] for each in shared if "memory" not in each["capacity"]]:
             self._no_memory.warn(
                 f"the VRAM of {', '.join(unknown[:8])} is unknown, so claims that ask for memory "
@@ -59,7 +63,12 @@ class Publisher:
     def _sync(self, version: str) -> None:
         api, wanted = self._api.api, self._wanted()
         found = api.get(_path(version), fieldSelector=self._selector).get("items", [])
-        pairs, spare = _pair(wanted, found)
+        node = cache(lambda: api.get(f"/api/v1/nodes/{self._node}"))
+        # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
+        pads = any(map(_is_shareable, wanted)) and kubelet_minor(node()) < 35
+        pairs, spare = _pair(wanted, found, PER_SLICE - PER_CLAIM * pads)
+        if pads:
+            pairs = _pad(pairs, self._style.driver)
         keys = (_key(devices) for devices, _ in pairs)
         self._stored = {key: self._stored[key] for key in keys if key in self._stored}
         generation = max((each["spec"]["pool"]["generation"] for each in found), default=0)
@@ -84,7 +93,7 @@ class Publisher:
         ):
             outdated, pool["generation"] = pairs, generation + 1
         tainted_at = _taint_times(found)
-        owner = api.get(f"/api/v1/nodes/{self._node}")["metadata"]["uid"] if outdated else ""
+        owner = node()["metadata"]["uid"] if outdated else ""
         for devices, old in outdated:
             body = self._slice(version, _with_times(devices, tainted_at), pool, owner, old)
             path = _path(version, old)
@@ -137,26 +146,42 @@ class Publisher:
         return bool(news)
 
 
-def _pair(
-    wanted: Devices, found: Sequence[Json]
-) -> tuple[list[tuple[Devices, Json | None]], list[Json]]:
-    """Each slice's devices with the stored slice to put them in, and the slices to delete."""
+def _pair(wanted: Devices, found: Sequence[Json], room: int) -> tuple[Pairs, list[Json]]:
+    """Also returns the slices to delete."""
 
     def rank(stored: Json) -> tuple[int, int, str]:
-        kept = len(sizes.keys() & _names(stored))
+        kept = len(devices.keys() & _names(stored))
         return -stored["spec"]["pool"]["generation"], -kept, stored["metadata"]["name"]
 
     devices = {each["name"]: each for each in wanted}
-    # Of two shareable devices in one slice, the scheduler of 1.34 never uses the second.
-    sizes = {n: PER_SLICE if "allowMultipleAllocations" in d else 1 for n, d in devices.items()}
     found = sorted(found, key=rank)
-    count = slice_count(sizes, found[0]["spec"]["pool"]["resourceSliceCount"] if found else 0)
+    present = found[0]["spec"]["pool"]["resourceSliceCount"] if found else 0
+    count = slice_count(len(devices), present, room)
     olds = [*found, *[None] * count][:count]
-    groups = arrange(sizes, list(map(_names, olds))) or arrange(sizes, [()] * count) or []
+    groups = arrange(devices, list(map(_names, olds)), room)
     pairs = [
         ([devices[name] for name in names], old) for names, old in zip(groups, olds, strict=True)
     ]
     return pairs, found[count:]
+
+
+def _pad(pairs: Pairs, driver: str) -> Pairs:
+    """Names must be unique in the pool, so each slice keeps the number that its padding has."""
+    numbers = [_padding_number(old) for _, old in pairs]
+    unused = (number for number in itertools.count(1) if number not in numbers)
+    return [
+        (padded(devices, number or next(unused), driver), old)
+        for (devices, old), number in zip(pairs, numbers, strict=True)
+    ]
+
+
+def _padding_number(stored: Json | None) -> int | None:
+    names = (name for name in _names(stored) if name.startswith(PADDING))
+    return next((int(name.split("-")[2]) for name in names), None)
+
+
+def _is_shareable(device: Json) -> bool:
+    return "allowMultipleAllocations" in device
 
 
 def _names(stored: Json | None) -> list[str]:

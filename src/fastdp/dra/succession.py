@@ -1,11 +1,10 @@
 """Which of a driver's instances writes its slices and specs, and when a new one may register."""
 
-import re
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
 from fastdp.cluster.api import ApiError
-from fastdp.dra.resourceapi import GROUP, ResourceApi
+from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
 from fastdp.kubelet.peers import Peer, Status
 
 _BUSY = HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT
@@ -71,9 +70,7 @@ class Succession:
         """Reads the kubelet's version, and makes sure that we may read claims and write slices."""
         node = self._api.api.get(f"/api/v1/nodes/{self._node}")
         # The API server's own version says little: a kubelet may be three releases behind it.
-        release = node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion", "")
-        minor = re.match(r"v1\.(\d+)", release)
-        self.exclusive = minor is not None and int(minor[1]) < 33
+        self.exclusive = 0 < kubelet_minor(node) < 33
         with self._api.version() as version:
             base = f"/apis/{GROUP}/{version}"
             # No such objects exist, so these calls fail. What matters is that none is forbidden.

@@ -7,12 +7,15 @@ import yaml
 from harness import REPO
 
 
-def create(cluster, example, name=None):
+def create(cluster, example, name=None, **request):
+    """The keywords add fields to the claim's request."""
     text = (REPO / f"examples/dra/{example}.yaml").read_text()
     text = text.replace("image: busybox", "image: localhost/busybox:lab")
     if "resource.k8s.io/v1" not in cluster.kubectl("api-versions").split():
         text = text.replace("k8s.io/v1", "k8s.io/v1beta1").replace("exactly:\n          ", "")
     for manifest in yaml.safe_load_all(text.replace(f"ame: {example}", f"ame: {name or example}")):
+        if request and manifest["kind"] == "ResourceClaim":
+            manifest["spec"]["devices"]["requests"][0]["exactly"] |= request
         cluster.kubectl("create", "-f-", manifest=manifest)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 from claims import create, delete, nodes, plug, running, slices, unschedulable, wait_until_tidy
 
@@ -9,7 +10,7 @@ CLASS = {
     "apiVersion": "resource.k8s.io/v1",
     "kind": "DeviceClass",
     "metadata": {"name": "gpu.intel.com"},
-    "spec": {},
+    "spec": {},  # Only its taint keeps this class from the padding.
 }
 
 
@@ -44,7 +45,38 @@ def test_fractions_land_two_and_two(cluster):
     assert cluster.plugin_log().count("published") == 1  # the server kept our spelling
 
 
-def test_a_gpu_that_fills_a_spare_slice_is_scheduled(cluster):
+def test_no_claim_on_shareable_gpus_crashes_the_scheduler(cluster):
+    def run(name, **request):
+        create(cluster, "whole", name, **request)
+        found = running(cluster, name)
+        delete(cluster, name)
+        return found
+
+    gpus = [plug(cluster), plug(cluster)]
+    classes = {"i915.gpu.intel.com": {"extendedResourceName": "example.com/two"}}
+    classes["i915.gpu.intel.com"]["selector"] = "true"
+    cluster.install(dra={"enabled": True, "shareMode": True, "classes": classes})
+    create(cluster, "same-root")
+    assert running(cluster, "same-root") == nodes(*gpus)
+    delete(cluster, "same-root")
+    assert run("all", allocationMode="All") == nodes(*gpus)
+    assert run("most", count=32, capacity={"requests": {"millicores": "10"}}) == nodes(gpus[0])
+    cluster.run_pod("two", {"example.com/two": 2})
+    assert running(cluster, "two") == nodes(*gpus)
+    create(cluster, "whole", "third")
+    cluster.until(lambda: unschedulable(cluster, "third"))
+    assert "panic" not in Path(os.environ["LAB_LOGS"], "kube-scheduler.log").read_text()
+
+
+def test_a_claim_that_spans_two_slices_does_not_crash_the_scheduler(cluster):
+    gpus = [plug(cluster, render=1000 + number) for number in range(66)]
+    cluster.install(dra={"enabled": True})
+    for name, count in ("first", 32), ("second", 31), ("last", 3):
+        create(cluster, "whole", name, count=count)
+        assert len(running(cluster, name)) == count * len(gpus[0].nodes)
+
+
+def test_a_new_gpu_costs_one_write_and_is_scheduled(cluster):
     def versions():
         return {each["metadata"]["resourceVersion"] for each in slices(cluster)}
 
@@ -52,11 +84,11 @@ def test_a_gpu_that_fills_a_spare_slice_is_scheduled(cluster):
     (cluster.tree.root / "usr/share/misc/pci.ids").write_text(
         "8086  Intel\n\t56a0  DG2 [Arc A770]\n"
     )
-    for _ in range(16):
+    for _ in range(32):
         plug(cluster, device=0x56A1)
     cluster.start("--dra", "--share-mode", "--kubeconfig", os.environ["KUBECONFIG"])
     cluster.kubectl("apply", "-f-", manifest=CLASS)
-    before = cluster.until(lambda: len(versions()) == 17 and versions())
+    before = cluster.until(lambda: len(versions()) == 2 and versions())
     create(cluster, "fraction")
     running(cluster, "fraction")
     new = plug(cluster)
@@ -81,7 +113,7 @@ def test_a_faulted_gpu_gets_no_pods_and_comes_back(cluster):
 
     (gpu.sysfs / "config").write_bytes(b"\xff" * 64)
     cluster.until(lambda: shown() == ["Unhealthy"])
-    cluster.until(lambda: slices(cluster)[0]["spec"]["devices"][0].get("taints"))
+    cluster.until(lambda: slices(cluster)[0]["spec"]["devices"][-1].get("taints"))
     create(cluster, "fraction", "late")
     cluster.until(lambda: unschedulable(cluster, "late"))
     (gpu.sysfs / "config").write_bytes(bytes(64))

@@ -185,7 +185,7 @@ def test_device_classes():
     given = {"text": "true", "map": {"selector": "true", "extendedResourceName": "a.b/c"}}
     made = classes(classes=given | {"gpu.intel.com": ""})
     assert made["map"] == made["text"] | {"extendedResourceName": "a.b/c"}
-    assert made["text"]["selectors"][1] == {"cel": {"expression": "true"}}
+    assert made["text"]["selectors"][-1] == {"cel": {"expression": "true"}}
     assert made["gpu.intel.com"] == classes()["gpu.intel.com"]
     assert classes(classes=given, createClasses=False) == {}
 
