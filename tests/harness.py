@@ -23,6 +23,7 @@ import cdi_rules
 
 I915 = "gpu.intel.com/i915"
 REPO = Path(__file__).parent.parent
+RELEASE = "3af85e1"  # 0.2.0
 FASTDP = [sys.executable, "-m", "fastdp"]
 
 
@@ -50,8 +51,8 @@ def run(*arguments, **options):
 
 @functools.cache
 def released():
-    """The command that runs 0.1.0, which is built from the git history on first use."""
-    built = REPO / "build" / f"fastdp-0.1.0-{sys.implementation.cache_tag}"
+    """The command that runs the last release, which is built from the git history on first use."""
+    built = REPO / "build" / f"fastdp-{RELEASE}-{sys.implementation.cache_tag}"
     built.parent.mkdir(exist_ok=True)
     with open(f"{built}.lock", "w") as lock:  # Tests run in parallel, and only one may build it.
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -61,9 +62,9 @@ def released():
 
 
 def _build_release(built):
-    archive = subprocess.run(["git", "archive", "bbd2e63"], cwd=REPO, capture_output=True)
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPO, capture_output=True)
     if archive.returncode:
-        pytest.skip("0.1.0 is not in this checkout's history")
+        pytest.skip("the last release is not in this checkout's history")
     source = built.with_name(f"{built.name}.source")
     shutil.rmtree(source, ignore_errors=True)
     source.mkdir()

@@ -18,7 +18,7 @@ from fastdp.dra.store import Store
 from fastdp.host.devscan import Tree
 from fastdp.kinds.drm.bypath import LinkFolders
 
-from harness import FASTDP, I915, healthy, released, until
+from harness import I915, healthy, until
 
 
 def test_ten_resources_share_a_few_inotify_instances(node):
@@ -125,17 +125,19 @@ def test_a_folder_stays_while_a_claim_that_ever_named_it_is_prepared(node, api):
     until(lambda: not folders(node))
 
 
-def test_no_folder_goes_while_a_claim_of_the_last_release_is_prepared(node, api):
-    node.command = released()
+def test_no_folder_goes_while_a_claim_that_does_not_name_its_mounts_is_prepared(node, api):
     driver = start_dra(node, api)
     claim = prepare(api, driver, "old")
     (folder,) = folders(node)
     node.processes[0].stop()
     for device in node.tree.root.glob("dev/dri/[cr]*"):  # Its mount cannot be worked out again.
         device.unlink()
-    node.command = FASTDP
+    (path,) = node.tree.root.glob("state/claims/*/old-uid.json")
+    record = json.loads(path.read_text())
+    del record["mounts"]  # The field is optional.
+    path.write_text(json.dumps(record))
     daemon = node.start("--dra", "--bypath=links", "--allocation-check-period=100ms", *api.flags)
-    daemon.wait_for_log("claims that 0.1.0 prepared may use any of them")
+    daemon.wait_for_log("does not say which it uses")
     assert folders(node) == {folder}
     node.kubelet.wait_for_driver("gpu.intel.com").unprepare(claim)
     until(lambda: not folders(node))

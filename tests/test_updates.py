@@ -284,7 +284,7 @@ def test_nonsense_on_the_peer_socket_is_ignored(node):
 @pytest.mark.parametrize(
     "flags", [[], ["--resource", I915], ["--dra"]], ids=["implied", "named", "dra"]
 )
-@pytest.mark.parametrize("predecessor", ["this release", "0.1.0"])
+@pytest.mark.parametrize("predecessor", ["this release", "the last release"])
 def test_an_instance_with_no_devices_does_not_replace_one_with_some(node, api, flags, predecessor):
     node.tree.plug(device=0x56A0)
     flags = [*flags, *api.flags] if "--dra" in flags else flags
@@ -381,7 +381,7 @@ def start_released(node, *flags):
 
 @each_rule
 @each_mode
-def test_updating_from_0_1_0_and_rolling_back(node, mode):
+def test_updating_from_the_last_release_and_rolling_back(node, mode):
     node.tree.plug()
     daemon = start_released(node, "--registration", mode)
     for starter in (start, start, start_released):
@@ -389,11 +389,11 @@ def test_updating_from_0_1_0_and_rolling_back(node, mode):
         assert_served(node)
         old.stop()
         assert_served(node)
-    until(lambda: len(files(node)) == 1)
+    assert node.kubelet.gaps == 0
 
 
 @pytest.mark.parametrize("rule", ["per resource", "1.32"])
-def test_dra_updating_from_0_1_0_and_rolling_back(node, api, rule):
+def test_dra_updating_from_the_last_release_and_rolling_back(node, api, rule):
     if rule == "1.32":
         api.versions = ["v1beta1"]
         api.objects["/api/v1/nodes/n1"]["status"] = {"nodeInfo": {"kubeletVersion": "v1.32.3"}}
@@ -406,8 +406,10 @@ def test_dra_updating_from_0_1_0_and_rolling_back(node, api, rule):
         until(lambda s=shared: s == ("allowMultipleAllocations" in (published(api) or {})[FIRST]))
         until(lambda p=port: fetch(p, "/readyz")[0] == 200)  # A rollout waits for this too.
         old.stop()
-        daemon.wait_for_log("is listening", 2 if rule == "1.32" else 1)
+        claim = api.allocate(f"shared-{shared}".lower(), FIRST, shareID="s")
         until(lambda: len(node.kubelet.drivers(DRIVER)) == 1)
+        assert not node.kubelet.wait_for_driver(DRIVER).prepare(claim)[claim.uid].error
+        node.kubelet.wait_for_driver(DRIVER).unprepare(claim)
 
 
 @pytest.mark.parametrize(

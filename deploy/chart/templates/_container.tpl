@@ -8,7 +8,7 @@
 {{- if ne .Values.stateDir "/var/lib/fastdp" }}
 - {name: FASTDP_STATE_DIR, value: {{ quote .Values.stateDir }}}
 {{- end }}
-{{- if or (.Values.nvidia).enabled .Values.auto }}
+{{- if or .Values.nvidia.enabled .Values.auto }}
 - {name: NVIDIA_VISIBLE_DEVICES, value: all}
 - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
 {{- end }}
@@ -48,7 +48,7 @@ seLinuxOptions: {type: container_device_plugin_t}
 {{- if include "fastdp.usesApi" . }}{{ $need = add $need 20 }}{{ end }}
 {{- if include "fastdp.usesQuery" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if include "fastdp.samples" . }}{{ $need = add $need 5 }}{{ end }}
-{{- if or (.Values.nvidia).enabled .Values.auto }}{{ $need = add $need 25 }}{{ end }}
+{{- if or .Values.nvidia.enabled .Values.auto }}{{ $need = add $need 25 }}{{ end }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- $limit := toString ($resources.limits).memory }}
 {{- if eq $limit "auto" }}

@@ -1,8 +1,3 @@
-{{/*
-`helm upgrade --reuse-values` gives these templates the values of the older chart. So each value
-that 0.1.0 lacked is read in brackets, or with its default.
-*/}}
-
 {{- define "fastdp.metadata" -}}
 name: {{ .Release.Name }}
 namespace: {{ .Release.Namespace }}
@@ -31,7 +26,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{/* Each of these is empty for "no". */}}
 {{- define "fastdp.watchesNode" -}}
 {{- $selects := regexMatch `(?i)node[-_ ]?selector["']?\s*:` (include "fastdp.settings" .) }}
-{{- if or (.Values.nodeCordons).enabled $selects }}yes{{ end }}
+{{- if or .Values.nodeCordons.enabled $selects }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.usesDevicePlugin" -}}
@@ -40,11 +35,11 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- end }}
 
 {{- define "fastdp.usesApi" -}}
-{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods .Values.dra.enabled (has "evict" (.Values.enforce).means) (.Values.events).enabled (include "fastdp.watchesNode" .) }}yes{{ end }}
+{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods .Values.dra.enabled (has "evict" .Values.enforce.means) .Values.events.enabled (include "fastdp.watchesNode" .) }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.samples" -}}
-{{ if or .Values.usage.enabled (has "evict" (.Values.enforce).means) }}yes{{ end }}
+{{ if or .Values.usage.enabled (has "evict" .Values.enforce.means) }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.usesQuery" -}}
@@ -52,7 +47,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- end }}
 
 {{- define "fastdp.usesMig" -}}
-{{ if has (.Values.nvidia).migStrategy (list "single" "mixed") }}yes{{ end }}
+{{ if has .Values.nvidia.migStrategy (list "single" "mixed") }}yes{{ end }}
 {{- end }}
 
 {{/* The host's directories that the pod mounts, at the same path unless `at` says otherwise. */}}
@@ -69,11 +64,11 @@ paths:
   {{- if or .Values.cdi.enabled .Values.dra.enabled }}
   - {name: cdi, path: {{ quote .Values.cdi.dir }}}
   {{- end }}
-  {{- if or .Values.dra.enabled (has "evict" (.Values.enforce).means) }}
-  - {name: cgroup, path: /sys/fs/cgroup, at: /host/cgroup, readOnly: {{ not (has "limit" (.Values.enforce).means) }}, type: Directory}
+  {{- if or .Values.dra.enabled (has "evict" .Values.enforce.means) }}
+  - {name: cgroup, path: /sys/fs/cgroup, at: /host/cgroup, readOnly: {{ not (has "limit" .Values.enforce.means) }}, type: Directory}
   {{- end }}
   - {name: pod-resources, path: {{ printf "%s/pod-resources" .Values.kubeletDir | quote }}, readOnly: true}
-  {{- with (.Values.nvidia).driverRoot }}
+  {{- with .Values.nvidia.driverRoot }}
   - {name: nvidia-driver, path: {{ quote . }}, readOnly: true, propagation: HostToContainer}
   {{- end }}
   {{- if include "fastdp.samples" . }}
@@ -100,22 +95,22 @@ paths:
 {{- end }}
 {{- if .Values.auto }}
 - --auto
-{{- else if and (.Values.nvidia).enabled (not .Values.config) }}
+{{- else if and .Values.nvidia.enabled (not .Values.config) }}
 - --resource=nvidia.com/gpu
 {{- end }}
-{{- with (.Values.nvidia).driverRoot }}
+{{- with .Values.nvidia.driverRoot }}
 - {{ printf "--nvidia-driver-root=%s" . | quote }}
 {{- end }}
-{{- with (.Values.nvidia).migStrategy }}
+{{- with .Values.nvidia.migStrategy }}
 - --mig-strategy={{ . }}
 {{- end }}
-{{- if (.Values.nvidia).config }}
+{{- if .Values.nvidia.config }}
 - --config-file=/etc/fastdp/nvidia.yaml
 {{- end }}
 {{- if .Values.cdi.enabled }}
 - --cdi
 {{- end }}
-{{- if or .Values.dra.enabled (has "evict" (.Values.enforce).means) }}
+{{- if or .Values.dra.enabled (has "evict" .Values.enforce.means) }}
 - --cgroup-root=/host/cgroup
 {{- end }}
 {{- if .Values.dra.enabled }}
@@ -128,10 +123,10 @@ paths:
 {{- if .Values.dra.evict }}
 - --dra-evict
 {{- end }}
-{{- with (.Values.enforce).means }}
+{{- with .Values.enforce.means }}
 - --enforce={{ join "," . }}
 {{- end }}
-{{- if and (has "evict" (.Values.enforce).means) (.Values.enforce).grace }}
+{{- if has "evict" .Values.enforce.means }}
 - {{ printf "--enforce-grace=%s" .Values.enforce.grace | quote }}
 {{- end }}
 {{- if .Values.cdi.renderGroup }}
@@ -156,10 +151,10 @@ paths:
 {{- if .Values.deleteRejectedPods }}
 - --delete-rejected-pods
 {{- end }}
-{{- if (.Values.events).enabled }}
+{{- if .Values.events.enabled }}
 - --events
 {{- end }}
-{{- if (.Values.nodeCordons).enabled }}
+{{- if .Values.nodeCordons.enabled }}
 - --node-cordons
 {{- end }}
 {{- range .Values.args }}

@@ -5,17 +5,17 @@
 {{- if and .Values.cdi.renderGroup (not (or .Values.cdi.enabled .Values.dra.enabled)) }}
 {{- fail "cdi.renderGroup needs cdi.enabled or dra.enabled" }}
 {{- end }}
-{{- $nvidia := .Values.nvidia | default dict }}
+{{- $nvidia := .Values.nvidia }}
 {{- if and (or $nvidia.driverRoot $nvidia.migStrategy $nvidia.config) (not (or $nvidia.enabled .Values.auto)) }}
 {{- fail "nvidia.driverRoot, nvidia.migStrategy and nvidia.config need nvidia.enabled or auto" }}
 {{- end }}
-{{- if and (has "limit" (.Values.enforce).means) (not .Values.dra.shareMode) }}
+{{- if and (has "limit" .Values.enforce.means) (not .Values.dra.shareMode) }}
 {{- fail "enforce.means: limit needs dra.shareMode" }}
 {{- end }}
-{{- if and (has "compute" (.Values.enforce).means) (not (has "evict" (.Values.enforce).means)) }}
+{{- if and (has "compute" .Values.enforce.means) (not (has "evict" .Values.enforce.means)) }}
 {{- fail "enforce.means: compute needs evict too" }}
 {{- end }}
-{{- if and (.Values.podMonitor).enabled (not .Values.query.expose) }}
+{{- if and .Values.podMonitor.enabled (not .Values.query.expose) }}
 {{- fail "podMonitor.enabled needs query.expose" }}
 {{- end }}
 {{- if kindIs "map" .Values.config }}

@@ -1,6 +1,6 @@
-{{- if or .Values.config .Values.configFiles (.Values.nvidia).config }}
+{{- if or .Values.config .Values.configFiles .Values.nvidia.config }}
 {{- $files := dict "config.yaml" (include "fastdp.config" .) }}
-{{- with (.Values.nvidia).config }}
+{{- with .Values.nvidia.config }}
 {{- $_ := set $files "nvidia.yaml" . }}
 {{- end }}
 apiVersion: v1

@@ -1,4 +1,4 @@
-{{- $nvidia := .Values.nvidia | default dict }}
+{{- $nvidia := .Values.nvidia }}
 {{- $api := include "fastdp.usesApi" . }}
 {{- $hostPaths := (include "fastdp.hostPaths" . | fromYaml).paths }}
 {{- $configMap := or .Values.config .Values.configFiles $nvidia.config }}
@@ -10,8 +10,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: {{ .Release.Name }}
-  {{- $strategy := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" 1 "maxUnavailable" 0) }}
-  {{- $strategy = mergeOverwrite $strategy (.Values.updateStrategy | default dict) }}
+  {{- $strategy := .Values.updateStrategy }}
   updateStrategy: {{ ternary (pick $strategy "type") $strategy (eq $strategy.type "OnDelete") | toJson }}
   template:
     metadata:
@@ -20,7 +19,7 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      {{- with ternary .Values.priorityClassName "system-node-critical" (hasKey .Values "priorityClassName") }}
+      {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
       automountServiceAccountToken: {{ not (empty $api) }}

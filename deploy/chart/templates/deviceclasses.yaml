@@ -1,4 +1,4 @@
-{{- if and .Values.dra.enabled (dig "createClasses" true .Values.dra) }}
+{{- if and .Values.dra.enabled .Values.dra.createClasses }}
 {{- $driver := .Values.dra.driver }}
 {{- $version := "resource.k8s.io/v1" }}
 {{- range list "v1beta1" "v1beta2" "v1" }}

@@ -1,4 +1,4 @@
-{{- if (.Values.podMonitor).enabled }}
+{{- if .Values.podMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -18,7 +18,7 @@ spec:
         - {action: replace, targetLabel: job, replacement: fastdp}
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
 {{- end }}
-{{- if (.Values.prometheusRule).enabled }}
+{{- if .Values.prometheusRule.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -29,7 +29,7 @@ metadata:
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
-{{- if (.Values.dashboard).enabled }}
+{{- if .Values.dashboard.enabled }}
 {{- $labels := merge (dict) (.Values.dashboard.labels | default dict) (dict "grafana_dashboard" "1") }}
 ---
 apiVersion: v1

@@ -21,15 +21,15 @@ rules:
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
   {{- end }}
-  {{- if has "evict" (.Values.enforce).means }}
+  {{- if has "evict" .Values.enforce.means }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- end }}
-  {{- if (.Values.events).enabled }}
+  {{- if .Values.events.enabled }}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if or (.Values.events).enabled (.Values.nodeCordons).enabled }}
+  {{- if or .Values.events.enabled .Values.nodeCordons.enabled }}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   {{- end }}
   {{- if include "fastdp.watchesNode" . }}

@@ -70,17 +70,6 @@ def method(
     return call(f"/{_name(service, package)}/{name}", _encode, decode)
 
 
-def first_message(
-    path: str, service: ServiceDescriptor, name: str, request: Message, package: str = ""
-) -> Any:
-    """What a stream on this socket starts with, or None if that does not come within a second."""
-    with connect(path) as channel:
-        try:
-            return next(method(channel, service, name, None, package)(request, timeout=1), None)
-        except grpc.RpcError:
-            return None
-
-
 def _name(service: ServiceDescriptor, package: str) -> str:
     return f"{package or service.file.package}.{service.name}"
 

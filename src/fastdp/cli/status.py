@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from fastdp.base.text import gibibytes, one_line, table
-from fastdp.core.settings import QUERY_PORT, Config
+from fastdp.core.settings import Config
 from fastdp.model import Error
 from fastdp.observe import graph
 from fastdp.observe.control import call_daemons
@@ -40,10 +40,7 @@ def _ask(config: Config) -> Record:
         return _query(config)
     if answers := list(call_daemons(config.state_dir, "status")):
         return functools.reduce(_merge, answers)
-    try:  # Version 0.1.0 answers only through its query server.
-        return _query(config)
-    except Error as error:
-        raise Error(f"no daemon runs with --state-dir {config.state_dir}, and {error}") from None
+    raise Error(f"no daemon runs with --state-dir {config.state_dir}")
 
 
 def _query(config: Config) -> Record:
@@ -65,7 +62,7 @@ def _merge(one: Record, other: Record) -> Record:
 
 
 def _get(config: Config, route: str) -> Record:
-    address, port = config.observe.query_addr, config.observe.query_port or QUERY_PORT
+    address, port = config.observe.query_addr, config.observe.query_port
     address = {"0.0.0.0": "127.0.0.1", "::": "::1", "*": "127.0.0.1"}.get(address, address)
     connection = http.client.HTTPConnection(address, port, timeout=10)
     try:

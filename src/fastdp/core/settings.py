@@ -14,7 +14,6 @@ from fastdp.model import Device, Error, Mount, Node, PolicyFunction
 DEVICE_PLUGIN_PATH = "/var/lib/kubelet/device-plugins"
 KUBELET_DIR = "/var/lib/kubelet"
 DOMAIN = "squat.ai"
-QUERY_PORT = 5678
 TEMP_LIMIT = 100
 POLICIES = ("none", "balanced", "packed")
 APIS = ("dra", "device-plugin")

@@ -42,10 +42,6 @@ class DevicePlugin:
     def has_devices(self) -> bool:
         return bool(self._inventory.snapshot.present())
 
-    def lists_devices(self, path: str) -> bool:
-        listing = rpc.first_message(path, _SERVICE, "ListAndWatch", pb.Empty())
-        return listing is None or any(each.health == "Healthy" for each in listing.devices)
-
     def GetDevicePluginOptions(
         self, _request: object, context: grpc.ServicerContext
     ) -> pb.DevicePluginOptions:

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-VERSION = 1  # 0.1.0 refuses all new claims once it meets a later one, so add only optional fields.
+VERSION = 1  # A release that meets a later one refuses all new claims, so add only optional fields.
 
 
 class Allotment(NamedTuple):
@@ -29,7 +29,7 @@ class Claim(NamedTuple):
     """The UID and name of each pod that it was reserved for, when we last asked."""
     mounts: frozenset[str] | None = frozenset()
     """The host paths that its spec has ever named. A running container may have an earlier one.
-    None if 0.1.0 prepared it, since that release did not record them."""
+    None if the record does not say."""
 
 
 def to_json(claim: Claim) -> str:

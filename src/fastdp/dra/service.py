@@ -47,12 +47,6 @@ class DraPlugin:
     def has_devices(self) -> bool:
         return any(offer.inventory.snapshot.present() for offer in self._pool.offers())
 
-    def lists_devices(self, path: str) -> bool:
-        service = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
-        request = health_pb.NodeWatchResourcesRequest()
-        listing = rpc.first_message(path, service, "NodeWatchResources", request, "v1alpha1")
-        return listing is None or any(each.health == health_pb.HEALTHY for each in listing.devices)
-
     def NodePrepareResources(
         self, request: pb.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodePrepareResourcesResponse:

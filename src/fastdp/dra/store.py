@@ -123,7 +123,9 @@ class Store:
             if any(name.endswith(".damaged") for name in files.list_folder(self.folder)):
                 raise Error(f"a record in {self.folder} is damaged")
             if any(claim.mounts is None for claim in claims):
-                raise Error("claims that 0.1.0 prepared may use any of them, until their pods end")
+                raise Error(
+                    "a claim's record does not say which it uses"
+                )
             return {path for claim in claims for path in claim.mounts or ()}
 
     def get(self, uid: str) -> Claim | None:

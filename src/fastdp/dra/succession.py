@@ -37,8 +37,6 @@ class Succession:
             self._yielded = _must_yield(ours, peers)
             self.writing = not self._yielded
             if self.writing:
-                if any(peer.legacy for peer in peers):
-                    self.obstacle = None  # 0.1.0 undoes our writes until it sees our socket.
                 self._sync()
                 self.obstacle = self.unpublished = None
         except Exception as error:
@@ -97,6 +95,6 @@ def _must_yield(ours: Status, peers: Sequence[Peer]) -> bool:
     """Having devices counts first, then being newer."""
     return any(
         each.offers if each.offers != ours.offers else each.writing and each.started > ours.started
-        for _, each, _ in peers
+        for _, each in peers
         if not each.leaving
     )

@@ -41,9 +41,6 @@ class Service(Protocol):
 
     def has_devices(self) -> bool: ...
 
-    def lists_devices(self, path: str) -> bool:
-        """Asks the same of the instance behind another gRPC socket."""
-
 
 class Endpoint:
     """Keeps a service registered, whatever the kubelet and other instances do.
@@ -77,7 +74,7 @@ class Endpoint:
         self._sockets = Sockets(directory, name, [*service.handlers, *registration.handlers])
         # A dead socket that we could not remove would look like a new loss at every look.
         usable = [each for each in registration.elsewhere if os.access(each, os.R_OK | os.W_OK)]
-        self._neighbours = Neighbourhood(name, [directory, *usable], service.lists_devices)
+        self._neighbours = Neighbourhood(name, [directory, *usable])
         own_path = os.path.join(directory, self._neighbours.own_name)
         self._peer_socket = PeerSocket(name, own_path, self.status, self._can_take_over)
         self._tracker = PeerTracker(
@@ -166,7 +163,7 @@ class Endpoint:
         self._tracker.look()
         ours, now, link = self.status(), monotonic(), self._link
         self._on_peers(ours, self._tracker.peers)
-        staying = [each for _, each, legacy in self._tracker.peers if not (legacy or each.leaving)]
+        staying = [each for _, each in self._tracker.peers if not each.leaving]
         connecting = now < link.deadline < math.inf
         successor = self._successor(ours)
         restarted = self._registration.kubelet() not in (None, self._kubelet)
@@ -206,7 +203,7 @@ class Endpoint:
         if self._link.repeated and ours.held:
             return "the kubelet started"
         if ours.connected and self._link.exclusive:
-            for _, each, _ in self._tracker.peers:
+            for _, each in self._tracker.peers:
                 if each.leaving and each.connected and not ours.follows(each):
                     return "another instance is going"
         return None
@@ -265,11 +262,9 @@ class Endpoint:
         # Removing our sockets can cost a peer its registration, and its answer can cost us ours.
         # So that the two do not take turns for ever, one of them lets the other finish first.
         watched = self._registration.is_watched
-        if self._sockets.open and any(
-            legacy or (watched and each.started > self._started)
-            for _, each, legacy in self._tracker.peers
-        ):
-            self._backoff.pause(1.5 if watched else 0.25)  # The watcher acts once a second.
+        newer = any(each.started > self._started for _, each in self._tracker.peers)
+        if self._sockets.open and watched and newer:
+            self._backoff.pause(1.5)  # The watcher acts once a second.
         self._in_use = ()
         if watched and not self._tracker.peers:  # A new kubelet finds the newest socket by itself.
             self._link.acknowledge_end()

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Callable, Collection, Iterator, Sequence
-from time import monotonic, time
+from time import time
 from typing import NamedTuple
 
 from fastdp.base.names import slug
@@ -13,7 +13,6 @@ from fastdp.kubelet.sockets import family, identity, try_connect, unlink
 
 MAX_MESSAGE_BYTES = 1 << 16
 TIMEOUT = 0.5  # Seconds that one instance waits for another's answer.
-_ASK_AGAIN = 2.0  # Seconds for which we remember whether a 0.1.0 instance offers devices.
 
 
 class Status(NamedTuple):
@@ -40,7 +39,6 @@ class Status(NamedTuple):
 class Peer(NamedTuple):
     path: str
     status: Status
-    legacy: bool = False  # It is 0.1.0, which has no peer socket. `path` is its gRPC socket.
 
 
 def peer_family(resource: str) -> str:
@@ -60,15 +58,10 @@ def call(path: str, message: object = None, descriptors: Sequence[int] = ()) -> 
 class Neighbourhood:
     """The kubelet's directories, as one instance sees them. Any thread may look."""
 
-    def __init__(
-        self, resource: str, directories: Sequence[str], lists_devices: Callable[[str], bool]
-    ) -> None:
-        """`lists_devices` asks a gRPC socket whether it offers any."""
+    def __init__(self, resource: str, directories: Sequence[str]) -> None:
         self.directories = directories
         self._family, self._peer_family = family(resource), peer_family(resource)
         self.own_name = f"{self._peer_family}{os.urandom(3).hex()}"
-        self._lists_devices = lists_devices
-        self._legacy_offers: dict[str, tuple[float, bool]] = {}
 
     def is_relevant(self, name: str) -> bool:
         return name.endswith(".sock") or name.startswith(self._peer_family)
@@ -83,7 +76,6 @@ class Neighbourhood:
         ours = own()  # This comes second, so that it names every socket of ours in the listing.
         peers = self._ask(paths)
         known = socket_names([ours, *(peer.status for peer in peers)])
-        all_answered = all(peer.status.started for peer in peers)
         for path in paths:
             name = os.path.basename(path)
             if name in known or name == self.own_name or any(path == each.path for each in peers):
@@ -93,11 +85,7 @@ class Neighbourhood:
             failure = try_connect(path)
             if failure == errno.ECONNREFUSED:
                 dead.append(path)
-            elif failure == errno.ENOENT or not self.is_sibling(name):
-                continue
-            elif all_answered and not failure:
-                peers.append(Peer(path, self._legacy_status(path, ours), legacy=True))
-            else:
+            elif failure != errno.ENOENT and self.is_sibling(name):
                 peers.append(Peer(path, Status(offers=False, sockets=[name])))
         if dead:  # A hand-over may have been under way, so ask again who holds what.
             answers = [own(), *(peer.status for peer in self._ask(paths))]
@@ -135,23 +123,12 @@ class Neighbourhood:
                     peers.append(Peer(path, Status()))
         return peers
 
-    def _legacy_status(self, path: str, ours: Status) -> Status:
-        """0.1.0 takes the instance with the newer socket for the successor, so we do too."""
-        mine = [identity(os.path.join(self.directories[0], name)) for name in ours.sockets]
-        newer = any(mine) and max(filter(None, mine)) < (identity(path) or (0, 0))
-        asked_at, offers = self._legacy_offers.get(path, (-_ASK_AGAIN, True))
-        if not ours.offers and monotonic() - asked_at >= _ASK_AGAIN:
-            offers = self._lists_devices(path)
-            self._legacy_offers = {path: (monotonic(), offers)}
-        name = os.path.basename(path)
-        return Status(ours.started + 1 if newer else 0, offers, writing=True, sockets=[name])
-
 
 def outclassed(ours: Status, peers: Sequence[Peer]) -> bool:
     """Whether a peer can serve the resource and we cannot. Never true of two instances at once."""
     return any(
         each.offers and not each.leaving and (not ours.offers or (each.works and not ours.works))
-        for _, each, _ in peers
+        for _, each in peers
     )
 
 

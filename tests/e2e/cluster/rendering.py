@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from harness import REPO
+from harness import RELEASE, REPO
 
 CHART = REPO / "deploy/chart"
 PROMTOOL = REPO / "build/prometheus/usr/bin/promtool"
@@ -29,10 +29,10 @@ def render(*arguments, **values):
 
 
 def released_chart(folder):
-    """Unpacks the chart of 0.1.0 from the git history."""
-    command = ["git", "archive", "bbd2e63", "deploy/chart"]
+    """Unpacks the chart of the last release from the git history."""
+    command = ["git", "archive", RELEASE, "deploy/chart"]
     archive = subprocess.run(command, cwd=REPO, capture_output=True)
     if archive.returncode:
-        pytest.skip("0.1.0 is not in this checkout's history")
+        pytest.skip("the last release is not in this checkout's history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder / "deploy/chart"

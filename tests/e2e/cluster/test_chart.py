@@ -79,17 +79,12 @@ def test_from_the_last_release_and_back(cluster, tmp_path):
     cluster.wait_for(2, capacity=2)
     cluster.run_pod("train")
 
-    def policies():
-        return cluster.get("validatingadmissionpolicies")["items"]
-
     cluster.helm("upgrade", "fastdp", CHART, "--reuse-values")
     cluster.rollout("status")
-    assert len(policies()) == 1
     cluster.run_pod("new")
 
     cluster.helm("rollback", "fastdp")
     cluster.rollout("status")
-    assert policies() == []
 
     cluster.helm("uninstall", "fastdp", "--wait", "--cascade=foreground")
     cluster.wait_for(0)

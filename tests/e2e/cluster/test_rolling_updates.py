@@ -39,21 +39,24 @@ def test_rolling_updates_of_the_dra_driver_delay_no_pod(cluster):
 
 
 @pytest.mark.parametrize("mode", ["kubelet", "watcher"])
-def test_updates_that_keep_a_gap_end_well(cluster, mode):
-    """Run it with -s to see the gaps."""
+def test_an_update_from_the_last_release_and_a_rollback_reject_no_pod(cluster, mode):
     cluster.tree.plug()
-    daemon = cluster.start("--registration", mode, program=released())
-    steps = [
-        ("from 0.1.0", FASTDP, signal.SIGTERM),
-        ("from a killed instance", FASTDP, signal.SIGKILL),
-        ("to 0.1.0", released(), signal.SIGTERM),
-    ]
-    for count, (what, program, number) in enumerate(steps, 2):
-        log = KubeletLog()
-        old, daemon = daemon, cluster.start("--registration", mode, program=program)
-        old.stop(number)
-        daemon.wait_for_log("is listening", 2)
-        cluster.tree.plug()
-        cluster.wait_for(count)
-        cluster.run_pod(f"after{count}")
-        print(f"{mode}, {what}: gaps of {log.gaps()} ms")
+    daemon = cluster.start("--registration", mode, SHARES, program=released())
+    with assert_no_gap(cluster):
+        for program in (FASTDP, released()) * 2:
+            old, daemon = daemon, cluster.start("--registration", mode, SHARES, program=program)
+            assert old.stop() == 0
+
+
+@pytest.mark.parametrize("mode", ["kubelet", "watcher"])
+def test_an_update_from_a_killed_instance_ends_well(cluster, mode):
+    """Run it with -s to see the gap."""
+    cluster.tree.plug()
+    old, new = (cluster.start("--registration", mode) for _ in range(2))
+    log = KubeletLog()
+    old.stop(signal.SIGKILL)
+    new.wait_for_log("is listening", 2)
+    cluster.tree.plug()
+    cluster.wait_for(2)
+    cluster.run_pod("after")
+    print(f"{mode}: gaps of {log.gaps()} ms")
