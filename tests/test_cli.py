@@ -1,11 +1,10 @@
-import os
 import re
 
 import pytest
 
 import fastdp
 
-from harness import I915, REPO, Queried, healthy, refusal, run
+from harness import I915, REPO, healthy, refusal, run
 
 
 @pytest.mark.parametrize(
@@ -110,18 +109,3 @@ def test_demo():
     assert steps["pull card1"] == "card0-0 Healthy, card1-0 Unhealthy"
     assert steps["restart the kubelet"] == "card0-0 Healthy, card1-0 Healthy"
     assert steps["stop the daemon"] == "exit status 0"
-
-
-def test_commands_work_on_a_non_ascii_name_in_an_ascii_locale(node):
-    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    node.touch("/dev/café")
-    config = (
-        "--config",
-        node.configure("resources: {name: a.b/c, groups: {paths: {path: /dev/café}}}"),
-    )
-    port = Queried(node, *config, env=ascii_only).port
-    for command in (["list"], ["cordon", "/dev/café"], ["status"], ["uncordon", "/dev/café"]):
-        flags = ["--query-port", port] if command == ["status"] else [*node.flags(), *config]
-        result = run(*command, *flags, env=ascii_only)
-        assert result.returncode == 0, result.stderr
-        assert "café" in result.stdout

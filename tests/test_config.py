@@ -46,7 +46,7 @@ def test_json_with_tabs_reads_the_same():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "c").write_bytes(EXAMPLE.replace("\n", " \r\n").encode(encoding))
-    assert load(file.read(str(tmp_path / "c"))) == load(EXAMPLE)
+    assert load(document.read(str(tmp_path / "c"))) == load(EXAMPLE)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_bad_files(message):
 def test_a_large_file_is_refused(tmp_path):
     (tmp_path / "c").write_text("#" * (document.MAX_BYTES + 1))
     with pytest.raises(Error, match="larger than the limit of 256 KiB"):
-        file.read(str(tmp_path / "c"))
+        document.read(str(tmp_path / "c"))
 
 
 def assert_valid_or_one_clear_error(text):

@@ -13,6 +13,7 @@ from typing import TypeVar
 import yaml
 
 from fastdp.base import values
+from fastdp.host.files import read_bytes
 from fastdp.model import Error
 
 MAX_BYTES = 256 << 10
@@ -116,6 +117,17 @@ class Fields:
 
 def _fold(key: str) -> str:
     return re.sub(r"[-_\s]", "", key).lower()
+
+
+def read(path: str) -> str:
+    """The file's text, in any encoding that YAML allows."""
+    data = read_bytes(path, MAX_BYTES)
+    try:
+        text: str = yaml.reader.Reader(data).buffer.strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise Error(f"{path}:{line}: not UTF-8 text: {error.reason}") from None
+    return re.sub("\r\n?", "\n", text)
 
 
 def parse(text: str, origin: str) -> Value:

@@ -8,27 +8,17 @@ import sys
 import traceback
 from typing import NoReturn
 
+from fastdp.base import logs
 from fastdp.base.imports import postponed
 from fastdp.base.supervisor import STOP_SIGNALS
 from fastdp.base.text import one_line
 from fastdp.model import Error
 
-# These take a quarter of the start and 4 MiB. A program that calls `serve` does not come this way.
-_UNUSED = (
-    *("asyncio", "grpc.aio"),  # gRPC imports them for its other API.
-    *("csv", "shutil", "tempfile"),  # absl imports them for list flags and its own help.
-    "calendar",  # protobuf imports it for timestamps.
-    "ipaddress",  # urllib imports it for IPv6 addresses.
-    # These three are for a protobuf without its C part.
-    "google.protobuf.descriptor_database",
-    "google.protobuf.internal.python_message",
-    "google.protobuf.text_encoding",
-)
+# gRPC imports these for its other API, which takes 20 ms and 3 MiB.
+_UNUSED = "asyncio", "grpc.aio"
 
 
 def main() -> NoReturn:
-    if sys.getfilesystemencoding() != "utf-8":  # Names and paths are UTF-8, whatever the locale.
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for number in STOP_SIGNALS:  # Until the daemon has a socket to remove, it can just exit.
         signal.signal(number, lambda *_: os._exit(0))
     gc.disable()  # Starting up makes many objects and no garbage.
@@ -44,8 +34,6 @@ def main() -> NoReturn:
         message = f"fastdp: {one_line(str(error))}\n"
     except Exception:
         message = traceback.format_exc()
-    from fastdp.base import logs  # It imports absl, which must wait for `postponed`.
-
     if logs.flush():
         print(message, end="", file=sys.stderr, flush=True)
     # Nothing is left to tidy, and a thread stuck in a read from a hung GPU must not hold us up.

@@ -10,7 +10,6 @@ from fastdp.base import document, values
 from fastdp.base.document import Fields, Value
 from fastdp.core.settings import APIS, DOMAIN, POLICIES, Config, Extra, Resource
 from fastdp.host import Host
-from fastdp.host.files import read_text
 from fastdp.model import Error, Mount, Node
 
 Selector = Mapping[str, str]
@@ -21,10 +20,6 @@ _NO_DOMAIN = (
     f"no --domain is given, so devices are offered as {DOMAIN}/NAME; generic-device-plugin 0.2 and "
     "later say devic.es/NAME. Pass the --domain that your pods ask for"
 )
-
-
-def read(path: str) -> str:
-    return read_text(path, document.MAX_BYTES)
 
 
 def resources(

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fastdp.base import document
 from fastdp.config import file
 from fastdp.core.settings import Config, Resource
 
 
 def read(config: Config) -> dict[str, str]:
     """The text of each file, by its path."""
-    return {path: file.read(path) for path in config.files}
+    return {path: document.read(path) for path in config.files}
 
 
 def matches(labels: Mapping[str, str] | None, selector: file.Selector) -> bool | None:

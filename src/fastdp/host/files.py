@@ -1,6 +1,5 @@
 """Reading the files that people and the kernel write, and writing those that programs read."""
 
-import codecs
 import contextlib
 import json
 import logging
@@ -24,8 +23,8 @@ class LaterVersion(Unreadable):
     """A later release wrote the record, so there is no telling what it holds."""
 
 
-def read_text(path: str, limit: int) -> str:
-    """The text of a file of at most `limit` bytes, however an editor saved it."""
+def read_bytes(path: str, limit: int) -> bytes:
+    """A regular file of at most `limit` bytes."""
     try:
         # Opening a FIFO would otherwise wait for a writer.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
@@ -38,13 +37,7 @@ def read_text(path: str, limit: int) -> str:
         raise Unreadable(f"{path}: {error.strerror}") from None
     if len(data) > limit:
         raise Error(f"{path}: larger than the limit of {limit // 1024} KiB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Error(f"{path}:{line}: not UTF-8 text") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return data
 
 
 def read_attribute(path: StrPath, size: int) -> bytes:
@@ -83,7 +76,7 @@ def read_record(
     `parse` raises ValueError for a damaged record, which is then renamed and kept for people.
     """
     try:
-        match stored := json.loads(read_text(path, limit)):
+        match stored := json.loads(read_bytes(path, limit)):
             case {"version": int(found)} if found > version:
                 raise LaterVersion(f"a later release wrote {path}")
             case {"version": found} if found == version:

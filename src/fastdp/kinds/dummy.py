@@ -9,7 +9,7 @@ from fastdp.base import values
 from fastdp.core import limits
 from fastdp.core.kind import Kind, Unit
 from fastdp.core.settings import Config, Resource
-from fastdp.host.files import read_text
+from fastdp.host.files import read_bytes
 from fastdp.model import Device, Error, share_ids
 
 if TYPE_CHECKING:
@@ -52,19 +52,22 @@ class Dummy(Kind):
 
 
 def read(path: str, shares: int) -> list[Device]:
-    text = read_text(path, MAX_FILE_BYTES)
-    if text.count("{") > _MAX_DEVICES:  # Parsing them all would take hundreds of megabytes.
+    data = read_bytes(path, MAX_FILE_BYTES)
+    if data.count(b"{") > _MAX_DEVICES:  # Parsing them all would take hundreds of megabytes.
         raise Error(f"{path}: more devices than fit in the kubelet's limit of 4 MiB")
     try:
-        entries = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str)
+        entries = json.loads(data, object_pairs_hook=tuple, parse_int=str, parse_float=str)
     except json.JSONDecodeError as error:
-        found = text[error.pos : error.pos + 20].partition("\n")[0]
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         where = repr(found) if found else "the end of the file"
         raise Error(f"{path}:{error.lineno}: not JSON at {where}: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"{path}:{line}: not UTF-8 text") from None
     except RecursionError:
         raise Error(f"{path}: nested too deeply: expected a flat list of devices") from None
     if not isinstance(entries, list):
-        found = text.strip()[:20]
+        found = data.decode(errors="replace").strip()[:20]
         raise Error(f'{path}: expected a list like [{{"name": "dev_1"}}], found {found!r}')
 
     devices = []

@@ -19,7 +19,7 @@ def replayed_mounts(device_plugin_path: str) -> set[str]:
     """Their host paths. The format is the kubelet's own, so anything unexpected raises Error."""
     path = f"{device_plugin_path}/kubelet_internal_checkpoint"
     try:
-        entries = json.loads(files.read_text(path, _MAX_BYTES))["Data"]["PodDeviceEntries"]
+        entries = json.loads(files.read_bytes(path, _MAX_BYTES))["Data"]["PodDeviceEntries"]
         replies = (base64.b64decode(entry["AllocResp"] or "") for entry in entries or ())
         return {
             mount.host_path

@@ -35,8 +35,12 @@ class Cordons:
             except FileNotFoundError:
                 continue
             try:
-                reason = " ".join(files.read_text(path, MAX_REASON_BYTES).split())
-            except Error:  # The file cordons the device even if its text cannot be read.
+                text = files.read_bytes(path, MAX_REASON_BYTES).decode("utf-8-sig")
+                reason = " ".join(text.split())
+            except (
+                Error,
+                UnicodeError,
+            ):  # The file cordons the device even if its text cannot be read.
                 reason = ""
             cordons[name] = Fault("cordon", f"cordoned: {reason}" if reason else "cordoned", since)
         return cordons

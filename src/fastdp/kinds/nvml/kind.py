@@ -199,9 +199,8 @@ class Nvidia(Kind):
 
 def _read_options(config: Config) -> Options:
     if path := config.nvidia.file:
-        from fastdp.base.document import MAX_BYTES
-        from fastdp.host.files import read_text
+        from fastdp.base import document
         from fastdp.kinds.nvml import configfile
 
-        return configfile.parse(read_text(path, MAX_BYTES), path, config.nvidia.flags)
+        return configfile.parse(document.read(path), path, config.nvidia.flags)
     return Options(**options.given(config.nvidia.flags))
