@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests spend much of their time waiting for the daemon, so two can share a core.
 JOBS ?= $(shell expr 2 \* $$(nproc))
 CSRC := $(wildcard csrc/*.c csrc/*.h)
-C_TESTS := $(addprefix tests/test_,devscan.py watch.py hotplug.py health_pushed.py)
+C_TESTS := tests/host tests/daemon/test_hotplug.py tests/health/test_pushed.py
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from fastdp.base import values
-from fastdp.core.kind import Facts, Kind, Part, Skip, Unit
 from fastdp.host.files import peek
+from fastdp.inventory.kind import Facts, Kind, Part, Skip, Unit
 from fastdp.model import Device, Node, share_ids
+from fastdp.parsing import values
 
 
 class Toys(Kind):

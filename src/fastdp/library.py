@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from fastdp.base import names
-from fastdp.core import settings
+from fastdp import settings
 from fastdp.model import Device, Error, PolicyFunction, StrPath
+from fastdp.parsing import names
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ def serve(
     ends one of fastdp's threads. No socket is left behind either way.
     """
     # These imports are late so that `import fastdp` stays cheap.
-    from fastdp.app import daemon
-    from fastdp.base import logs
     from fastdp.cli import commands
     from fastdp.config.commandline import to_config
     from fastdp.config.flags import Flags
+    from fastdp.daemon import main
+    from fastdp.runtime import logs
 
     _check_choice("registration", registration, settings.REGISTRATIONS)
     if not plugins or len({plugin.resource for plugin in plugins}) < len(plugins):
@@ -74,7 +74,7 @@ def serve(
         logs.start()
         config = to_config(Flags([]), resources)
         health = config.health._replace(disabled=frozenset(settings.CHECKS))
-        daemon.run(config._replace(kubelet=kubelet, health=health, state_dir=""))
+        main.run(config._replace(kubelet=kubelet, health=health, state_dir=""))
     else:
         keywords = zip(
             ("--registration", "--device-plugin-path", "--kubelet-dir"), kubelet, strict=True

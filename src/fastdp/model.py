@@ -192,7 +192,7 @@ class Share(NamedTuple):
     pods_are_stale: bool = False  # The API server did not say, when it was last asked.
 
 
-class Grant(NamedTuple):
+class ContainerEdits(NamedTuple):
     """What one container receives."""
 
     nodes: Sequence[Node] = ()
@@ -202,9 +202,9 @@ class Grant(NamedTuple):
     cdi_devices: Sequence[str] = ()
 
 
-def combine(parts: Sequence[Device | Grant]) -> Grant:
+def combine(parts: Sequence[Device | ContainerEdits]) -> ContainerEdits:
     """Everything that the parts bring, each thing once."""
-    return Grant(
+    return ContainerEdits(
         tuple({node.container_path: node for each in parts for node in each.nodes}.values()),
         tuple({mount.container_path: mount for each in parts for mount in each.mounts}.values()),
         _join([each.env for each in parts]),

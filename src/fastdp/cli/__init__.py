@@ -8,11 +8,11 @@ import sys
 import traceback
 from typing import NoReturn
 
-from fastdp.base import logs
-from fastdp.base.imports import postponed
-from fastdp.base.supervisor import STOP_SIGNALS
-from fastdp.base.text import one_line
 from fastdp.model import Error
+from fastdp.runtime import logs
+from fastdp.runtime.imports import postponed
+from fastdp.runtime.supervisor import STOP_SIGNALS
+from fastdp.runtime.text import one_line
 
 # gRPC imports these for its other API, which takes 20 ms and 3 MiB.
 _UNUSED = "asyncio", "grpc.aio"
@@ -47,7 +47,7 @@ def _run(arguments: list[str]) -> None:
 
         given = Flags(arguments)
         if not (given.words or given.help or given.version):
-            importlib.import_module("fastdp.app.daemon")
+            importlib.import_module("fastdp.daemon.main")
     if given.words:
         gc.enable()
         for number in STOP_SIGNALS:  # An interrupted command has not succeeded.

@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from fastdp.app.sources import Kinds
-from fastdp.base.text import one_line
 from fastdp.config import file, load
-from fastdp.core.edits import expand, place_checked
-from fastdp.core.settings import Config, Resource
+from fastdp.daemon.plan import expand, place_checked
+from fastdp.daemon.sources import Kinds
 from fastdp.host import Host
 from fastdp.model import Error
+from fastdp.runtime.text import one_line
+from fastdp.settings import Config, Resource
 
 
 def run(config: Config) -> None:

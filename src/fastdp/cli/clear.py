@@ -2,11 +2,11 @@
 
 import contextlib
 
-from fastdp.base import values
-from fastdp.base.text import one_line
-from fastdp.core.health.clearing import Cleared
+from fastdp.health.clearing import Cleared
 from fastdp.model import Error
 from fastdp.observe.control import call_daemons
+from fastdp.parsing import values
+from fastdp.runtime.text import one_line
 
 
 def clear(state_dir: str, device: str) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from fastdp import __version__
-from fastdp.base import logs
 from fastdp.config.commandline import to_config, to_config_anywhere
 from fastdp.config.flags import Flags
-from fastdp.core.settings import Resource
 from fastdp.model import Error
+from fastdp.runtime import logs
+from fastdp.settings import Resource
 
 _COMMANDS = ("list", "status", "check", "cordon", "uncordon", "clear", "demo")
 _USAGE = """\
@@ -35,9 +35,9 @@ def run(
         case []:
             logs.start("debug" if given.v else given.log_level or "info")
             config = to_config(given, plugins)
-            from fastdp.app import daemon
+            from fastdp.daemon import main
 
-            daemon.run(config, on_started)
+            main.run(config, on_started)
         case ["list"]:
             from fastdp.cli import listing
 

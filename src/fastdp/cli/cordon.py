@@ -8,15 +8,15 @@ import errno
 import sys
 from collections.abc import Iterable
 
-from fastdp.app.survey import survey
-from fastdp.base import values
-from fastdp.base.text import one_line
-from fastdp.core.health.cordons import MAX_REASON_BYTES, Cordons
-from fastdp.core.lookup import Matches, look_up
-from fastdp.core.settings import Config
+from fastdp.daemon.survey import survey
+from fastdp.health.cordons import MAX_REASON_BYTES, Cordons
 from fastdp.host import pci
+from fastdp.inventory.lookup import Matches, look_up
 from fastdp.model import Error
 from fastdp.observe.control import Reached, ask_daemons, call_daemons
+from fastdp.parsing import values
+from fastdp.runtime.text import one_line
+from fastdp.settings import Config
 
 
 def cordon(config: Config, device: str, reason: str) -> None:

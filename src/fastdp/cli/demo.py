@@ -6,8 +6,8 @@ import sys
 import tempfile
 from time import perf_counter
 
-from fastdp.base.supervisor import STOP_SIGNALS
 from fastdp.model import Error
+from fastdp.runtime.supervisor import STOP_SIGNALS
 from fastdp.testing import DeviceList, FakeTree, Kubelet
 
 RESOURCE = "gpu.intel.com/i915"

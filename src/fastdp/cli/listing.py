@@ -4,11 +4,11 @@ import contextlib
 import json
 from typing import Any
 
-from fastdp.base.text import gibibytes, one_line, table
-from fastdp.core.settings import Config
-from fastdp.core.shortfalls import Shortfall
+from fastdp.inventory.missing import MissingDevices
 from fastdp.model import Error
 from fastdp.observe.control import call_daemons
+from fastdp.runtime.text import gibibytes, one_line, table
+from fastdp.settings import Config
 
 Record = dict[str, Any]
 
@@ -24,7 +24,9 @@ def run(config: Config, *, as_json: bool, has_flags: bool) -> None:
         return
     devices = listing["devices"]
     print(table([_HEADINGS, *map(_row, devices)]) if devices else "No devices.")
-    lacking = [Shortfall(s["resource"], s["empty"], s["reasons"]) for s in listing["shortfalls"]]
+    lacking = [
+        MissingDevices(s["resource"], s["empty"], s["reasons"]) for s in listing["shortfalls"]
+    ]
     if lacking:
         print("", *(one_line(str(each)) for each in lacking), sep="\n")
 
@@ -42,8 +44,8 @@ def _ask(state_dir: str) -> Record | None:
 
 
 def _survey(config: Config, running: Record | None) -> Record:
-    from fastdp.app import listing
-    from fastdp.app.survey import survey
+    from fastdp.daemon import listing
+    from fastdp.daemon.survey import survey
 
     found = listing.describe(config, *survey(config), faults={})
     faults = {_identity(each): each["faults"] for each in running["devices"]} if running else {}

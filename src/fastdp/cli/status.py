@@ -7,11 +7,11 @@ import sys
 import time
 from typing import Any
 
-from fastdp.base.text import gibibytes, one_line, table
-from fastdp.core.settings import Config
 from fastdp.model import Error
 from fastdp.observe import graph
 from fastdp.observe.control import call_daemons
+from fastdp.runtime.text import gibibytes, one_line, table
+from fastdp.settings import Config
 
 Record = dict[str, Any]
 

@@ -4,12 +4,12 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from fastdp.base.periodic import Periodic
+from fastdp.allocations.holders import Holders
+from fastdp.allocations.offer import Offer
 from fastdp.cluster.events import MAX_KEPT, Event
-from fastdp.core.holders import Holders
-from fastdp.core.journal import Change
-from fastdp.core.offer import Offer
+from fastdp.health.changelog import Change
 from fastdp.model import Error, Fault, explain, is_lost
+from fastdp.runtime.periodic import Periodic
 
 
 class Announcer:

@@ -18,8 +18,8 @@ from lightkube import KubeConfig
 from lightkube.config import client_adapter
 from lightkube.core.exceptions import ConfigError
 
-from fastdp.base.periodic import RetryLater
 from fastdp.model import Error
+from fastdp.runtime.periodic import RetryLater
 
 Json = dict[str, Any]
 

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 
-from fastdp.base.text import one_line
+from fastdp.allocations.offer import Offer
 from fastdp.cluster.api import Api, Json
 from fastdp.cluster.events import MAX_MESSAGE, timestamp
-from fastdp.core.offer import Offer
 from fastdp.model import explain
+from fastdp.runtime.text import one_line
 
 TYPE = "DevicesUnhealthy"
 HEARTBEAT = 300.0  # Seconds. An older heartbeat shows that no fastdp keeps the condition.
@@ -19,7 +19,7 @@ def summarize(offers: Sequence[Offer]) -> Json:
     snapshots = [offer.inventory.snapshot for offer in offers]
     devices = [(i.unit, s.faults.get(i.unit.name, ())) for s in snapshots for i in s.items]
     addresses = {unit.address for unit, _ in devices}
-    missing = [unit for offer in offers for unit in offer.tally.history.missing.values()]
+    missing = [unit for offer in offers for unit in offer.counters.history.missing.values()]
     faulty = [f"{unit}: missing" for unit in missing if unit.address not in addresses]
     cordoned: list[str] = []
     for unit, faults in devices:

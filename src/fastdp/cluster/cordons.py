@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fastdp.base import values
-from fastdp.base.latency import HEAD_START
-from fastdp.base.periodic import Periodic
 from fastdp.cluster.events import Event
 from fastdp.cluster.node import NodeWatch, state_path
-from fastdp.core.board import Board
-from fastdp.core.lookup import look_up
+from fastdp.health.board import Board
 from fastdp.host import statefile
+from fastdp.inventory.lookup import look_up
 from fastdp.model import Error, Fault
+from fastdp.parsing import values
+from fastdp.runtime.latency import HEAD_START
+from fastdp.runtime.periodic import Periodic
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.periodic import Periodic
-from fastdp.base.text import one_line
 from fastdp.cluster.api import Api, ApiError, Json
 from fastdp.model import Pod
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.periodic import Periodic
+from fastdp.runtime.text import one_line
 
 log = logging.getLogger(__name__)
 

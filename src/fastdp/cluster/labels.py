@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from fastdp.cluster.api import Api
-from fastdp.core.inventory import Snapshot
+from fastdp.inventory.inventory import Snapshot
 
 
 def describe(snapshot: Snapshot) -> dict[str, str]:

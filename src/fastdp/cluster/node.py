@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 
-from fastdp.base.periodic import Periodic
 from fastdp.cluster.api import Api, ApiError, Json
 from fastdp.host import statefile
+from fastdp.runtime.periodic import Periodic
 
 _FIRST_LOOK = 2.0
 

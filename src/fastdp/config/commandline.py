@@ -6,10 +6,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastdp.base import values
+from fastdp import settings
 from fastdp.config.flags import Flags
-from fastdp.core import settings
-from fastdp.core.settings import Config, Defaults, Resource
 from fastdp.host import Host
 from fastdp.kinds.drm.selection import (
     AMD_RESOURCE,
@@ -19,6 +17,8 @@ from fastdp.kinds.drm.selection import (
     implied_selector,
 )
 from fastdp.model import Error
+from fastdp.parsing import values
+from fastdp.settings import Config, Defaults, Resource
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from fastdp import kinds
-from fastdp.base import document, values
-from fastdp.base.document import Fields, Value
-from fastdp.core.settings import APIS, DOMAIN, POLICIES, Config, Extra, Resource
 from fastdp.host import Host
 from fastdp.model import Error, Mount, Node
+from fastdp.parsing import document, values
+from fastdp.parsing.document import Fields, Value
+from fastdp.settings import APIS, DOMAIN, POLICIES, Config, Extra, Resource
 
 Selector = Mapping[str, str]
 Matcher = Callable[[Selector], bool | None]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from fastdp.base import logs, names, values
+from fastdp import settings
 from fastdp.config.flagset import (
     Flag,
     FlagSet,
@@ -14,8 +14,9 @@ from fastdp.config.flagset import (
     RepeatedFlag,
     Switch,
 )
-from fastdp.core import settings
 from fastdp.model import Error
+from fastdp.parsing import names, values
+from fastdp.runtime import logs
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:

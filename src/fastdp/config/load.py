@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fastdp.base import document
 from fastdp.config import file
-from fastdp.core.settings import Config, Resource
+from fastdp.parsing import document
+from fastdp.settings import Config, Resource
 
 
 def read(config: Config) -> dict[str, str]:

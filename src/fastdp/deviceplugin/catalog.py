@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fastdp.api import deviceplugin_pb2 as pb
-from fastdp.core.kind import Item
-from fastdp.core.limits import MAX_LIST_BYTES
-from fastdp.model import Device, Faults, Grant, combine
+from fastdp.inventory.kind import Item
+from fastdp.inventory.limits import MAX_LIST_BYTES
+from fastdp.model import ContainerEdits, Device, Faults, combine
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Catalog:
     def reply(self, device: Device) -> bytes:
         """The part of an Allocate reply that gives a container this device and nothing else."""
         if device.name not in self._replies:
-            self._replies[device.name] = encode_grant(combine([device]))
+            self._replies[device.name] = encode_edits(combine([device]))
         return self._replies[device.name]
 
     @cached_property
@@ -122,7 +122,7 @@ def _encode(device: Device, health: str) -> bytes:
     return message.SerializeToString()
 
 
-def encode_grant(grant: Grant) -> bytes:
+def encode_edits(grant: ContainerEdits) -> bytes:
     """One container's part of an Allocate reply."""
     message = pb.AllocateResponse()
     edits = message.container_responses.add(envs=grant.env, annotations=grant.annotations)

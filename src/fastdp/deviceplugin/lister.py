@@ -7,11 +7,11 @@ from time import monotonic, sleep
 import grpc
 
 from fastdp.api.shortcuts import Sender
-from fastdp.base.latency import event_time
-from fastdp.core.inventory import Inventory, Snapshot
-from fastdp.core.tally import Tally
 from fastdp.deviceplugin.catalog import Catalog, Catalogs
+from fastdp.health.counters import Counters
+from fastdp.inventory.inventory import Inventory, Snapshot
 from fastdp.kubelet.link import Link
+from fastdp.runtime.latency import event_time
 
 # Seconds to pause after sending a loss. gRPC's writer and the kubelet may be waiting for this CPU,
 # and updating our own tables first would delay them.
@@ -30,10 +30,15 @@ class Lister:
         context: grpc.ServicerContext,
         inventory: Inventory,
         catalogs: Catalogs,
-        tally: Tally,
+        counters: Counters,
         link: Link,
     ) -> None:
-        self._inventory, self._catalogs, self._tally, self._link = inventory, catalogs, tally, link
+        self._inventory, self._catalogs, self._counters, self._link = (
+            inventory,
+            catalogs,
+            counters,
+            link,
+        )
         self._sending = threading.Lock()  # It is held from choosing a list until that has left.
         self._stream, self._sender = link.open(context), Sender(context, self._sending.release)
         self._sent: bytes | None = None
@@ -60,7 +65,7 @@ class Lister:
                     if listing != self._sent:
                         yield listing
                         if self._sent is not None and self._link.is_kubelets(stream):
-                            self._tally.sent(monotonic() - caused_at)
+                            self._counters.sent(monotonic() - caused_at)
                     self._sent = listing
         finally:
             inventory.unsubscribe(self._on_change, self._on_loss, stream.wake)
@@ -88,7 +93,7 @@ class Lister:
         if listing is not None and earlier not in (None, listing) and is_current:
             self._sent = listing
             if self._sender.send(listing):
-                self._tally.sent(monotonic() - event_time())
+                self._counters.sent(monotonic() - event_time())
                 return True
             self._sent = earlier
         self._sending.release()

@@ -6,19 +6,19 @@ from typing import NoReturn
 
 import grpc
 
+from fastdp.allocations.edits import Editor
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import rpc
-from fastdp.base.watchdog import Watched
-from fastdp.core.grants import Granter
-from fastdp.core.inventory import Inventory, Snapshot
-from fastdp.core.kind import Item
-from fastdp.core.tally import Tally
 from fastdp.deviceplugin import policies
-from fastdp.deviceplugin.catalog import Catalog, Catalogs, encode_grant
+from fastdp.deviceplugin.catalog import Catalog, Catalogs, encode_edits
 from fastdp.deviceplugin.lister import Lister
 from fastdp.deviceplugin.topology import Scores
+from fastdp.health.counters import Counters
+from fastdp.inventory.inventory import Inventory, Snapshot
+from fastdp.inventory.kind import Item
 from fastdp.kubelet.link import Link
 from fastdp.model import Faults, explain
+from fastdp.runtime.watchdog import Watched
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,17 @@ _CODES = {
 
 
 class DevicePlugin:
-    def __init__(self, inventory: Inventory, granter: Granter, tally: Tally, link: Link) -> None:
+    def __init__(
+        self, inventory: Inventory, editor: Editor, counters: Counters, link: Link
+    ) -> None:
         self.handlers = [rpc.handler(_SERVICE, self)]
         self._name = inventory.snapshot.resource.name
-        self._inventory, self._granter, self._tally, self._link = inventory, granter, tally, link
+        self._inventory, self._editor, self._counters, self._link = (
+            inventory,
+            editor,
+            counters,
+            link,
+        )
         self._admitting = Watched(f"admitting a container to {self._name}")
         self._catalogs = Catalogs()
 
@@ -52,7 +59,7 @@ class DevicePlugin:
         )
 
     def ListAndWatch(self, _request: object, context: grpc.ServicerContext) -> Iterator[bytes]:
-        return Lister(context, self._inventory, self._catalogs, self._tally, self._link).lists()
+        return Lister(context, self._inventory, self._catalogs, self._counters, self._link).lists()
 
     def GetPreferredAllocation(
         self, request: pb.PreferredAllocationRequest, _context: object
@@ -82,14 +89,14 @@ class DevicePlugin:
                     asked = next(each for each in ids if each in device.ids)
                     reason = f"{asked} is unhealthy: {explain(faults[device.name])}"
                     self._refuse(context, "unhealthy", reason)
-            if objection := self._granter.objection(ids):
+            if objection := self._editor.objection(ids):
                 self._refuse(context, "other", objection)
             with self._admitting:
-                if len(items) == 1 and self._granter.adds_nothing(items):
+                if len(items) == 1 and self._editor.adds_nothing(items):
                     replies.append(catalog.reply(items[0].device))
                 else:
-                    replies.append(encode_grant(self._granter.grant(items)))
-            self._tally.allocated()
+                    replies.append(encode_edits(self._editor.grant(items)))
+            self._counters.allocated()
             log.debug("%s: allocated %s", self._name, ids)
         return b"".join(replies)
 
@@ -122,7 +129,7 @@ class DevicePlugin:
 
     def _refuse(self, context: grpc.ServicerContext, kind: str, why: str) -> NoReturn:
         log.warning("%s: refusing a container: %s", self._name, why)
-        self._tally.count("refusal", kind)
+        self._counters.count("refusal", kind)
         context.abort(_CODES[kind], f"{self._name}: {why}"[:1000])
 
 

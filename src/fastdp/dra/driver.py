@@ -3,19 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
+from fastdp.allocations.edits import Editor
+from fastdp.allocations.offer import Offer
 from fastdp.api.registration_pb2 import PluginInfo
-from fastdp.base.latency import HEAD_START
-from fastdp.base.periodic import Periodic
-from fastdp.base.supervisor import Supervisor
-from fastdp.base.watchdog import unwatched
 from fastdp.cluster.api import Api
-from fastdp.core.grants import Granter
-from fastdp.core.inventory import Inventory
-from fastdp.core.kind import Item
-from fastdp.core.offer import Offer
-from fastdp.core.settings import Config, DraConfig
-from fastdp.core.tally import Tally
 from fastdp.dra.abandoned import AbandonedClaims
+from fastdp.dra.active import ActiveInstance
 from fastdp.dra.claims import Claim
 from fastdp.dra.describe import MILLICORES, Style
 from fastdp.dra.pool import Entry, Pool
@@ -25,14 +18,21 @@ from fastdp.dra.service import VERSIONS, DraPlugin
 from fastdp.dra.slices import Publisher
 from fastdp.dra.specs import Specs
 from fastdp.dra.store import Store
-from fastdp.dra.succession import Succession
+from fastdp.health.counters import Counters
 from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.host.watch import Watcher
+from fastdp.inventory.inventory import Inventory
+from fastdp.inventory.kind import Item
 from fastdp.kubelet.endpoint import Endpoint
+from fastdp.kubelet.handover.peers import Peer, Status
 from fastdp.kubelet.handshake import Handshake
-from fastdp.kubelet.peers import Peer, Status
 from fastdp.kubelet.registration import AwaitWatcher
 from fastdp.model import Error, Share
+from fastdp.runtime.latency import HEAD_START
+from fastdp.runtime.periodic import Periodic
+from fastdp.runtime.supervisor import Supervisor
+from fastdp.runtime.watchdog import unwatched
+from fastdp.settings import Config, DraConfig
 
 
 class Driver:
@@ -71,8 +71,8 @@ class Driver:
         )
         self._publisher = Publisher(self._api, node, self.pool, Style(name, dra.share, dra.evict))
         watcher = Watcher(group="kubelet")
-        self._succession = succession = Succession(self._api, node, self._publisher.sync)
-        self.link = Handshake(watcher.wake, exclusive=lambda: succession.exclusive)
+        self._active = active = ActiveInstance(self._api, node, self._publisher.sync)
+        self.link = Handshake(watcher.wake, exclusive=lambda: active.exclusive)
         self.service = DraPlugin(node, self.pool, self._preparer, self.link)
         # One socket does for both: an empty endpoint means the registration socket itself.
         info = PluginInfo(type="DRAPlugin", name=name, supported_versions=VERSIONS)
@@ -86,8 +86,8 @@ class Driver:
                 watcher=watcher,
                 on_registered=self._registered,
                 on_peers=self._on_peers,
-                obstacle=lambda: succession.obstacle,
-                writing=lambda: succession.writing,
+                obstacle=lambda: active.obstacle,
+                writing=lambda: active.writing,
             )
         except Error as error:
             raise Error(f"--kubelet-dir {config.kubelet.root}: {error}") from None
@@ -119,7 +119,7 @@ class Driver:
         self._slices.wake()
 
     def unready(self) -> str | None:
-        unpublished = self._succession.unpublished if self.service.has_devices() else None
+        unpublished = self._active.unpublished if self.service.has_devices() else None
         return self._endpoint.unready() or unpublished
 
     def defers(self) -> bool:
@@ -127,25 +127,25 @@ class Driver:
 
     def _registered(self) -> None:
         for offer in self.pool.offers():
-            offer.tally.count("registration")
+            offer.counters.count("registration")
 
     def _watch(self) -> None:
         self._publisher.watch(self._slices.wake)
 
     def _on_peers(self, ours: Status, peers: Sequence[Peer]) -> None:
-        if self._succession.is_out_of_date(ours, peers):
+        if self._active.is_out_of_date(ours, peers):
             self._slices.wake()
 
     def _keep_specs(self) -> None:
-        if self._succession.keeps_specs(self._endpoint.status(), self._endpoint.peers()):
+        if self._active.keeps_specs(self._endpoint.status(), self._endpoint.peers()):
             self._preparer.sync()
 
     def _publish(self) -> None:
-        before = self._succession.writing, self._succession.checked
+        before = self._active.writing, self._active.checked
         try:
-            self._succession.publish(self._endpoint.status(), self._endpoint.peers())
+            self._active.publish(self._endpoint.status(), self._endpoint.peers())
         finally:
-            if before != (self._succession.writing, self._succession.checked):
+            if before != (self._active.writing, self._active.checked):
                 self._specs.wake()
 
 
@@ -153,12 +153,12 @@ class DraOffer(Offer):
     def __init__(
         self,
         inventory: Inventory,
-        granter: Granter,
-        tally: Tally,
+        editor: Editor,
+        counters: Counters,
         driver: Driver,
         supervisor: Supervisor,
     ) -> None:
-        super().__init__(inventory, granter, tally)
+        super().__init__(inventory, editor, counters)
         self._driver, self._supervisor = driver, supervisor
         inventory.subscribe(driver.changed)
 

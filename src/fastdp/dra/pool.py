@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fastdp.core.inventory import Snapshot
-from fastdp.core.kind import Item
-from fastdp.core.offer import Offer
+from fastdp.allocations.offer import Offer
+from fastdp.inventory.inventory import Snapshot
+from fastdp.inventory.kind import Item
 from fastdp.model import Fault
 
 

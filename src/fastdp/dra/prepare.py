@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Protocol
 
-from fastdp.base.watchdog import Watched
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.abandoned import has_moved
 from fastdp.dra.claims import Allotment, Claim
@@ -21,6 +20,7 @@ from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Specs
 from fastdp.dra.store import Store
 from fastdp.model import Error, explain, is_lost
+from fastdp.runtime.watchdog import Watched
 
 _RETRY = 0.25  # Seconds before the first retry of a claim that the server did not give us.
 _PREPARING = Watched("preparing a claim")
@@ -89,8 +89,10 @@ class Preparer:
                 if not known:
                     self._store.delete(uid)
                 raise
-        for tally in {entries[each.device].offer.tally for each in claim.devices if not known}:
-            tally.allocated()
+        for counters in {
+            entries[each.device].offer.counters for each in claim.devices if not known
+        }:
+            counters.allocated()
         return claim
 
     def release(self, uid: str, touched_at: int) -> bool:
@@ -206,17 +208,17 @@ class Preparer:
             entry = entries.get(wanted.device) if wanted.pool == self._node else None
             if not entry:
                 for offer in self._pool.offers()[:1]:
-                    offer.tally.count("refusal", "unknown")
+                    offer.counters.count("refusal", "unknown")
                 raise Error(f"this node has no device {wanted.pool}/{wanted.device}")
             # An administrator may look at a GPU that is ailing or in use.
             if entry.faults and (not wanted.admin or is_lost(entry.faults)):
-                entry.offer.tally.count("refusal", "unhealthy")
+                entry.offer.counters.count("refusal", "unhealthy")
                 raise Error(f"{wanted.device} is unhealthy: {explain(entry.faults)}")
             holders = self._store.holding(wanted.device)
             for other, theirs in ((c, each) for c in holders for each in c.devices):
                 shared = wanted.admin or theirs.admin or (wanted.share_id and theirs.share_id)
                 if theirs.device == wanted.device and not shared:
-                    entry.offer.tally.count("refusal", "other")
+                    entry.offer.counters.count("refusal", "other")
                     self._on_conflict()
                     holder = f"{other.namespace}/{other.name} ({other.uid})"
                     raise Error(f"{wanted.device} is still held by the claim {holder}")

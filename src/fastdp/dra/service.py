@@ -9,12 +9,12 @@ import grpc
 from fastdp.api import dra_pb2 as pb
 from fastdp.api import drahealth_pb2 as health_pb
 from fastdp.api import rpc
-from fastdp.base.text import describe
-from fastdp.core.tally import Tally
 from fastdp.dra.pool import Pool
 from fastdp.dra.prepare import Preparer
+from fastdp.health.counters import Counters
 from fastdp.kubelet.handshake import Handshake
 from fastdp.model import Error, explain
+from fastdp.runtime.text import describe
 
 log = logging.getLogger(__name__)
 
@@ -99,11 +99,11 @@ class DraPlugin:
                     message=explain(entry.faults)[:1024],
                 )
             yield message
-            for tally, caused_at in causes.items() - known.items():
-                tally.sent(time.monotonic() - caused_at)
+            for counters, caused_at in causes.items() - known.items():
+                counters.sent(time.monotonic() - caused_at)
 
-    def _causes(self) -> dict[Tally, float]:
-        return {offer.tally: offer.inventory.caused_at for offer in self._pool.offers()}
+    def _causes(self) -> dict[Counters, float]:
+        return {offer.counters: offer.inventory.caused_at for offer in self._pool.offers()}
 
 
 def _failure(verb: str, claim: pb.Claim, error: Exception) -> str:

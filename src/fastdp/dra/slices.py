@@ -7,12 +7,12 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from fastdp.base.logs import WarnOnce
 from fastdp.cluster.api import Json
 from fastdp.dra.describe import Style, describe
 from fastdp.dra.layout import PADDING, PER_CLAIM, PER_SLICE, arrange, padded, slice_count
 from fastdp.dra.pool import Pool
 from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

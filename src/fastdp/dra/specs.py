@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fastdp.base import names
-from fastdp.core import cdi
-from fastdp.core.kind import Item
-from fastdp.core.settings import Cdi
+from fastdp.allocations import cdi
 from fastdp.dra.claims import Allotment, Claim
 from fastdp.dra.pool import Entry
 from fastdp.dra.store import checked_uid
 from fastdp.host import Host, files
-from fastdp.model import Grant, Mount, Node, combine, is_lost
+from fastdp.inventory.kind import Item
+from fastdp.model import ContainerEdits, Mount, Node, combine, is_lost
+from fastdp.parsing import names
+from fastdp.settings import Cdi
 
 
 class Spec(NamedTuple):
@@ -42,7 +42,7 @@ class Specs:
             if (entry := entries.get(each.device)) and not is_lost(entry.faults)
         }
         grants = {
-            index: (each, entry, entry.offer.granter.grant([entry.item]))
+            index: (each, entry, entry.offer.editor.grant([entry.item]))
             for index, each in enumerate(claim.devices)
             if (entry := reachable.get(each.device))
         }
@@ -52,9 +52,9 @@ class Specs:
             together = [each for each in grants.values() if each[0].request == allotment.request]
             env = _env([(a, g) for a, _, g in together]) | _share_env(claim, index, entry)
             near = [e.item for _, e, _ in together if e.offer is entry.offer]
-            own = entry.offer.granter.grant(near).mounts if near[1:] else grant.mounts
+            own = entry.offer.editor.grant(near).mounts if near[1:] else grant.mounts
             whole = grant._replace(env=env, mounts=_mounts(entry, own, near, reachable.values()))
-            if entry.offer.granter.keeps_mounts:
+            if entry.offer.editor.keeps_mounts:
                 kept.update(mount.host_path for mount in (*grant.mounts, *own, *whole.mounts))
             whole = whole._replace(
                 nodes=[real for n in whole.nodes for real in self._real_nodes(n)]
@@ -113,12 +113,12 @@ def _mounts(
 
     So that mount is made for every device that a container could have along with this one.
     """
-    granter = entry.offer.granter
-    far = [each.item for each in reachable if granter.can_grant(each.item)]
+    editor = entry.offer.editor
+    far = [each.item for each in reachable if editor.can_grant(each.item)]
     own = {m for item in near for m in item.device.mounts}
     if all(item in near for item in far) or own.issuperset(mounts):
         return list(mounts)
-    joint = {mount.container_path: mount for mount in granter.grant(far).mounts}
+    joint = {mount.container_path: mount for mount in editor.grant(far).mounts}
     return [m if m in own else joint.get(m.container_path, m) for m in mounts]
 
 
@@ -139,7 +139,7 @@ def _share_env(claim: Claim, index: int, entry: Entry) -> dict[str, str]:
     return {name: ",".join(f"{key}={value}" for key, value in fields.items() if value)}
 
 
-def _env(devices: list[tuple[Allotment, Grant]]) -> dict[str, str]:
+def _env(devices: list[tuple[Allotment, ContainerEdits]]) -> dict[str, str]:
     env = dict(combine([grant for _, grant in devices]).env)
     if all(each.millicores for each, _ in devices):
         env["FASTDP_MILLICORES"] = ",".join(str(each.millicores) for each, _ in devices)

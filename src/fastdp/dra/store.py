@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from fastdp.base.watchdog import unwatched
 from fastdp.dra.claims import VERSION, Claim, from_record, to_json
 from fastdp.host import files
 from fastdp.model import Error, Pod
+from fastdp.runtime.watchdog import unwatched
 
 _TICK = 2_000_000_000  # Nanoseconds. No file system keeps coarser times.
 _UID = re.compile(r"[0-9A-Za-z][-0-9A-Za-z]{0,99}")  # It goes into file names.
@@ -123,9 +123,7 @@ class Store:
             if any(name.endswith(".damaged") for name in files.list_folder(self.folder)):
                 raise Error(f"a record in {self.folder} is damaged")
             if any(claim.mounts is None for claim in claims):
-                raise Error(
-                    "a claim's record does not say which it uses"
-                )
+                raise Error("a claim's record does not say which it uses")
             return {path for claim in claims for path in claim.mounts or ()}
 
     def get(self, uid: str) -> Claim | None:

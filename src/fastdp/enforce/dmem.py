@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fastdp.base import values
 from fastdp.host.files import list_folder, read_attribute
 from fastdp.model import Error
+from fastdp.parsing import values
 
 _REGION = re.compile(r"^(\w+/(\S+)/(?:vram\d*|vidmem)) (\d+)$", re.MULTILINE)
 # The kubelet's cgroupfs driver makes podUID. Its systemd driver makes a slice, with _ for each -.

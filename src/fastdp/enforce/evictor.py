@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from fastdp.core.shares import Status, Tenant
+from fastdp.allocations.shares import Status, Tenant
 from fastdp.enforce.monitor import Evidence
 from fastdp.enforce.offences import MIN_SAMPLES, Offence, Streak
 from fastdp.enforce.pods import Pods, Spared

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
-from fastdp.core.kind import Item, Unit
-from fastdp.core.offer import Offer
-from fastdp.core.shares import Status, Tenant, memory_of_shares
+from fastdp.allocations.offer import Offer
+from fastdp.allocations.shares import Status, Tenant, memory_of_shares
 from fastdp.enforce.dmem import Cgroups
+from fastdp.inventory.kind import Item, Unit
 from fastdp.model import Error, Share
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Set
 from pathlib import Path
 
-from fastdp.base.names import slug
 from fastdp.model import Error
+from fastdp.parsing.names import slug
 
 
 class Locks:

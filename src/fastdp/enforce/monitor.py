@@ -5,15 +5,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.text import describe
-from fastdp.core.holders import Holders
-from fastdp.core.offer import Offer
-from fastdp.core.shares import Status
+from fastdp.allocations.holders import Holders
+from fastdp.allocations.offer import Offer
+from fastdp.allocations.shares import Status
 from fastdp.enforce import resizes
 from fastdp.enforce.locks import Locks
 from fastdp.enforce.offences import Findings, Gpu, Streaks, examine, extend
 from fastdp.model import Error, Sample
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.text import describe
 
 log = logging.getLogger(__name__)
 

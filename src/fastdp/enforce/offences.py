@@ -4,10 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from fastdp.base.text import gibibytes
-from fastdp.core.holders import Holder
-from fastdp.core.shares import TOLERANCE, Status, Tenant, memory_of_part, memory_of_shares, vram_in
+from fastdp.allocations.holders import Holder
+from fastdp.allocations.shares import (
+    TOLERANCE,
+    Status,
+    Tenant,
+    memory_of_part,
+    memory_of_shares,
+    vram_in,
+)
 from fastdp.model import Use
+from fastdp.runtime.text import gibibytes
 
 MIN_SAMPLES = 3  # In a row, before a pod is so much as warned.
 

@@ -3,9 +3,9 @@
 from collections.abc import Set
 from http import HTTPStatus
 
+from fastdp.allocations.shares import Tenant
 from fastdp.cluster.api import Api, ApiError, Json
 from fastdp.cluster.events import Event, manifest, namespace_path, pod_path
-from fastdp.core.shares import Tenant
 from fastdp.model import Error, Pod
 
 

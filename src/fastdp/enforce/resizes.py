@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Set
 from pathlib import Path
 
-from fastdp.core.holders import Holders
+from fastdp.allocations.holders import Holders
 from fastdp.host import files
 
 VERSION = 1

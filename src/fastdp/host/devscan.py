@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from fastdp._devscan import ffi, lib
-from fastdp.base.latency import note_event
 from fastdp.host import pci
+from fastdp.runtime.latency import note_event
 
 CREATED: int = lib.DEVSCAN_CREATED
 DELETED: int = lib.DEVSCAN_DELETED

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from time import monotonic
 
-from fastdp.base.latency import note_event
-from fastdp.base.logs import WarnOnce
-from fastdp.base.watchdog import Watched
 from fastdp.host.watch import POLL_PERIOD, Event, Watcher
+from fastdp.runtime.latency import note_event
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.watchdog import Watched
 
 _MAX_BATCH = 64  # A storm of events must not delay a scan for ever.
 

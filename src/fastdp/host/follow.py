@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from time import monotonic
 
-from fastdp.base.latency import HEAD_START, note_event
-from fastdp.base.logs import WarnOnce
-from fastdp.base.watchdog import Watched
 from fastdp.host.devscan import CHANGED, DELETED
 from fastdp.host.files import Unreadable
 from fastdp.host.watch import Watcher
 from fastdp.model import Error
+from fastdp.runtime.latency import HEAD_START, note_event
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.watchdog import Watched
 
 log = logging.getLogger(__name__)
 

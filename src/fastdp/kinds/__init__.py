@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from fastdp.core.kind import Kind
+from fastdp.inventory.kind import Kind
 
 KINDS = {
     "drm": "fastdp.kinds.drm.kind:Drm",

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from fastdp.base.supervisor import Worker
-from fastdp.core import limits
-from fastdp.core.kind import Facts, Kind, Part, Reporter, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host.follow import Follower
 from fastdp.host.gpunodes import GpuNodes
+from fastdp.inventory import limits
+from fastdp.inventory.kind import Facts, Kind, Part, Reporter, Unit
 from fastdp.model import Error
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 
 class Custom(Kind):

@@ -5,15 +5,15 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fastdp.base import values
-from fastdp.core import limits
-from fastdp.core.kind import Kind, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host.files import read_bytes
+from fastdp.inventory import limits
+from fastdp.inventory.kind import Kind, Unit
 from fastdp.model import Device, Error, share_ids
+from fastdp.parsing import values
+from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
+    from fastdp.parsing.document import Value
 
 MAX_FILE_BYTES = 8 << 20
 _MAX_DEVICES = limits.MAX_LIST_BYTES // limits.listed_size(Device("x"))

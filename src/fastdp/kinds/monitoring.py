@@ -6,15 +6,15 @@ A resource's source is the driver whose GPUs it gives, or None for all of them.
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from fastdp.base.latency import HEAD_START
-from fastdp.base.periodic import Periodic
-from fastdp.base.supervisor import Worker
-from fastdp.base.values import INTEL
-from fastdp.core.inventory import Snapshot
-from fastdp.core.kind import Item, Kind, Reporter, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host.follow import RESCAN_PERIOD
-from fastdp.model import Device, Grant, Node
+from fastdp.inventory.inventory import Snapshot
+from fastdp.inventory.kind import Item, Kind, Reporter, Unit
+from fastdp.model import ContainerEdits, Device, Node
+from fastdp.parsing.values import INTEL
+from fastdp.runtime.latency import HEAD_START
+from fastdp.runtime.periodic import Periodic
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 
 class Monitoring(Kind):
@@ -38,14 +38,16 @@ class Monitoring(Kind):
         self._snapshots = to.follow(worker.wake)
         return worker
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> Grant:
+    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits:
         """Each GPU's nodes, healthy or not, and those of its management engine."""
         host, gpus = self.config.host, self._present(resource)
         # Intel's pod does not mount /dev/mei*, so the names come from sysfs.
         devices = (Path(host.sys, "class/drm", gpu.unit.name, "device") for gpu in gpus)
         engines = [each for device in devices for each in sorted(device.glob("*.mei-*/mei/mei*"))]
         nodes = [node for gpu in gpus for node in gpu.device.nodes]
-        return Grant([*nodes, *(Node(host.reported_path(f"/dev/{e.name}")) for e in engines)])
+        return ContainerEdits(
+            [*nodes, *(Node(host.reported_path(f"/dev/{e.name}")) for e in engines)]
+        )
 
     def _present(self, resource: Resource) -> list[Item]:
         return _monitored(resource, (item for each in self._snapshots() for item in each.present()))

@@ -9,17 +9,17 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fastdp.base import values
-from fastdp.base.names import dns_label
-from fastdp.base.supervisor import Worker
-from fastdp.core.kind import Facts, Kind, Part, Reporter, Skip, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host import pci
 from fastdp.host.follow import Follower
+from fastdp.inventory.kind import Facts, Kind, Part, Reporter, Skip, Unit
 from fastdp.model import Device, Node
+from fastdp.parsing import values
+from fastdp.parsing.names import dns_label
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
+    from fastdp.parsing.document import Value
 
 _CONTROL_NODE = "/dev/vfio/vfio"
 _NO_IOMMU = "it is in no IOMMU group: turn the IOMMU on"

@@ -10,19 +10,19 @@ from typing import Protocol
 
 import grpc
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.watchdog import Watched
 from fastdp.host.devscan import DELETED
 from fastdp.host.watch import Watcher
 from fastdp.kubelet.backoff import Backoff
-from fastdp.kubelet.handover import PeerSocket
+from fastdp.kubelet.handover.peers import Neighbourhood, Peer, Status, outclassed
+from fastdp.kubelet.handover.peersocket import PeerSocket
+from fastdp.kubelet.handover.tracker import PeerTracker
 from fastdp.kubelet.link import Link
-from fastdp.kubelet.peers import Neighbourhood, Peer, Status, outclassed
 from fastdp.kubelet.registration import DENIED, Registration
 from fastdp.kubelet.sockets import Socket, Sockets, check_descriptors
 from fastdp.kubelet.states import Action, Seen, State, step
-from fastdp.kubelet.tracker import PeerTracker
 from fastdp.model import Error
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.watchdog import Watched
 
 log = logging.getLogger(__name__)
 
@@ -227,7 +227,7 @@ class Endpoint:
         if state in _CONNECTED and earlier not in _CONNECTED:
             self._problem.clear()
             self._deferral.clear()
-            self._sockets.clear_shelter()
+            self._sockets.remove_spare()
             self._on_registered()
             for newest in self._sockets.open[-1:]:
                 log.info("%s: registered; the kubelet is listening on %s", self._name, newest.path)
@@ -312,7 +312,7 @@ class Endpoint:
         except Error as error:
             self._link.fail(str(error))
             if not self._announced:
-                sockets.shelter_newest()
+                sockets.keep_spare()
 
     def _bind(self) -> None:
         directory = self._sockets.directory

@@ -9,10 +9,10 @@ from typing import Protocol
 import grpc
 
 from fastdp.api import deviceplugin_pb2, registration_pb2, rpc
-from fastdp.base.latency import HEAD_START
 from fastdp.kubelet import sockets
 from fastdp.kubelet.link import Link
 from fastdp.model import Error
+from fastdp.runtime.latency import HEAD_START
 
 DENIED = "fastdp must run as root and, under SELinux, with the type container_device_plugin_t"
 _REGISTER_TIMEOUT = 15.0  # The kubelet may take 10 s to call us back before it answers.

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import grpc
 
 from fastdp.api import rpc
-from fastdp.base.names import slug
 from fastdp.kubelet.pool import Pool
-from fastdp.kubelet.shelter import Shelter
+from fastdp.kubelet.spare import SpareSocket
 from fastdp.model import Error
+from fastdp.parsing.names import slug
 
 MAX_PATH_BYTES = 107
 _STOP_TIMEOUT = 0.25  # Seconds. A server cannot finish stopping while a client does not read.
@@ -83,7 +83,7 @@ class Sockets:
         if size > MAX_PATH_BYTES:
             raise Error(f"a socket path in it takes {size} bytes; the limit is {MAX_PATH_BYTES}")
         self.open: tuple[Socket, ...] = ()
-        self._pool, self._shelter = Pool(), Shelter(directory, resource)
+        self._pool, self._spare = Pool(), SpareSocket(directory, resource)
         self._lock = threading.Lock()  # This keeps `shut_down` from racing with `add`.
         self._shut_down = False
 
@@ -99,18 +99,18 @@ class Sockets:
         """Whether the newest socket's file is there."""
         return any(os.path.exists(each.path) for each in self.open[-1:])
 
-    def shelter_newest(self) -> None:
-        """Lets `restore_newest` undo the deletion of its file, until `clear_shelter`."""
+    def keep_spare(self) -> None:
+        """Lets `restore_newest` undo the deletion of its file, until `remove_spare`."""
         with self._lock:
             for each in self.open[-1:]:
-                self._shelter.keep(each.path)
+                self._spare.keep(each.path)
 
     def restore_newest(self) -> bool:
         with self._lock:
-            return any(self._shelter.restore(each.path) for each in self.open[-1:])
+            return any(self._spare.restore(each.path) for each in self.open[-1:])
 
-    def clear_shelter(self) -> None:
-        self._shelter.remove()
+    def remove_spare(self) -> None:
+        self._spare.remove()
 
     def add(self) -> None:
         """gRPC binds a temporary name, and a rename moves the socket into place.
@@ -153,7 +153,7 @@ class Sockets:
         with self._lock:
             self._shut_down = True
         self.close(self.open)
-        self._shelter.remove()
+        self._spare.remove()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _new_name(self) -> str:

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fastdp.base.text import describe
-from fastdp.core.lookup import Matches
+from fastdp.inventory.lookup import Matches
 from fastdp.model import Error
+from fastdp.runtime.text import describe
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastdp.base.text import one_line
+from fastdp.runtime.text import one_line
 
 _Tree = dict[str, "_Tree"]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import h11
 
-from fastdp.base.text import describe
 from fastdp.model import Error
+from fastdp.runtime.text import describe
 
 MAX_CLIENTS = 64  # Past this, the oldest connection is closed.
 MAX_HEAD = 8192  # Bytes in a request's line and headers.

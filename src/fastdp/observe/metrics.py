@@ -9,11 +9,11 @@ from prometheus_client.core import CollectorRegistry, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from fastdp import __version__
-from fastdp.base.losses import LOSSES
-from fastdp.core.settings import MEANS
-from fastdp.core.tally import LATENCY_BOUNDS
+from fastdp.health.counters import LATENCY_BOUNDS
 from fastdp.model import PRESENCE
 from fastdp.observe.view import Record, View
+from fastdp.runtime.losses import LOSSES
+from fastdp.settings import MEANS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -74,7 +74,7 @@ class Metrics(Collector):
         counts = {}
         for offer in self._view.offers():
             labels = {"resource": offer.name}
-            count = counts[offer.name] = offer.tally.read()[0]
+            count = counts[offer.name] = offer.counters.read()[0]
             yield "kubelet_listening", labels, offer.listening
             yield "registrations_total", labels, count["registration",]
             yield "allocations_total", labels, count["allocation",]
@@ -100,7 +100,7 @@ class Metrics(Collector):
             yield from _usage_samples(use)
 
     def _history_samples(self, devices: Sequence[Record]) -> Iterator[_Sample]:
-        histories = {offer.name: offer.tally.history for offer in self._view.offers()}
+        histories = {offer.name: offer.counters.history for offer in self._view.offers()}
         for device in devices:
             resource, name, address = device["resource"], device["name"], device["address"]
             if resource in histories and (
@@ -128,7 +128,7 @@ class Metrics(Collector):
             labels=["resource"],
         )
         for offer in self._view.offers():
-            _, buckets, total = offer.tally.read()
+            _, buckets, total = offer.counters.read()
             bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
             family.add_metric(
                 [offer.name], list(zip(bounds, accumulate(buckets), strict=True)), total

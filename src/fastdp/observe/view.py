@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from fastdp.core.holders import Holder, Holders
-from fastdp.core.offer import Offer
-from fastdp.core.shares import (
+from fastdp.allocations.holders import Holder, Holders
+from fastdp.allocations.offer import Offer
+from fastdp.allocations.shares import (
     TOLERANCE,
     Enforcement,
     Status,

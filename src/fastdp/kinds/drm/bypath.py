@@ -15,12 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.names import slug
 from fastdp.host import files
 from fastdp.host.devscan import Card
 from fastdp.kinds.drm.units import by_path_links
 from fastdp.model import Error
+from fastdp.parsing.names import slug
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

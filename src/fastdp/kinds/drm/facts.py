@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from fastdp.base.values import INTEL
-from fastdp.core.kind import Facts
 from fastdp.host import Host
 from fastdp.host.devscan import Card
+from fastdp.inventory.kind import Facts
 from fastdp.kinds.drm.vram import Vram
+from fastdp.parsing.values import INTEL
 
 _PCI_IDS = ("misc/pci.ids", "hwdata/pci.ids", "pci.ids", "misc/pci.ids.gz", "pci.ids.gz")
 # Cards that are newer than the pci.ids of Debian 12, which the image has.

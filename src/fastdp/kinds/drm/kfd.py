@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fastdp.base.logs import WarnOnce
 from fastdp.host.devscan import Card
 from fastdp.host.files import list_folder, read_attribute
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fastdp.base.supervisor import Worker
-from fastdp.core.health.rules import Readings
-from fastdp.core.kind import Facts, Item, Kind, Reporter, Skip, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host.devscan import Tree
-from fastdp.kinds.drm import selection, shortfalls, units
+from fastdp.inventory.kind import Facts, Item, Kind, Reporter, Skip, Unit
+from fastdp.inventory.verdicts import Readings
+from fastdp.kinds.drm import missing, selection, units
 from fastdp.kinds.drm.scanner import Scanner
 from fastdp.kinds.drm.sensors import Sensors
-from fastdp.model import Container, Device, Grant, Mount, Node, Use
+from fastdp.model import Container, ContainerEdits, Device, Mount, Node, Use
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
     from fastdp.kinds.drm.bypath import LinkFolders
     from fastdp.kinds.drm.facts import FactReader
     from fastdp.kinds.drm.usage import Meter
+    from fastdp.parsing.document import Value
 
 
 class Drm(Kind):
@@ -89,7 +89,7 @@ class Drm(Kind):
         return objection or units.to_device(card, resource, self.config)
 
     def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
-        return shortfalls.explain(resource.source, [unit.detail for unit in units], self._host)
+        return missing.explain(resource.source, [unit.detail for unit in units], self._host)
 
     def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
         if unit.detail.is_xcp:  # It sits on its GPU, which has the sensors.
@@ -105,14 +105,14 @@ class Drm(Kind):
             memory=partition.memory if partition.is_divided else facts.memory,
         )
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> Grant | None:
+    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
         host, cards = self._host, [item.unit.detail for item in items]
         nodes, mounts = [], []
         if any(card.is_amd for card in cards) and os.path.exists(f"{host.dev}/kfd"):
             nodes.append(Node(host.reported_path("/dev/kfd")))
         if self._links and (folder := self._links.folder(resource.name, cards)):
             mounts.append(Mount(folder, host.reported_path("/dev/dri/by-path")))
-        return Grant(nodes, mounts) if nodes or mounts else None
+        return ContainerEdits(nodes, mounts) if nodes or mounts else None
 
     def keep_files(self, resource: Resource, present: Sequence[Item]) -> None:
         if not self._links:

@@ -9,10 +9,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from fastdp.core.kind import Part, Unit
-from fastdp.core.settings import Config
 from fastdp.host.devscan import Card, Partition
+from fastdp.inventory.kind import Part, Unit
 from fastdp.kinds.drm.kfd import MODE_FILE, KfdNode, Layout, LayoutReader, binding, is_divided
+from fastdp.settings import Config
 
 _FIRST_LOOK = 2.0  # Seconds that the first list waits for the layout.
 _SAME_GPU, _XGMI, _SAME_NUMA_NODE = 1000, 30, 1  # The scores of a pair.

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.losses import LOSSES
-from fastdp.core.health import uevents
-from fastdp.core.kind import Reporter, Unit
-from fastdp.core.settings import Config
+from fastdp.health import uevents
 from fastdp.host.devscan import CREATED, DELETED, MISSED, REMOVED, SIGNALS, UEVENTS_LOST, Card, Tree
 from fastdp.host.eventloop import EventLoop
 from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.host.watch import POLL_PERIOD, Watcher
+from fastdp.inventory.kind import Reporter, Unit
 from fastdp.kinds.drm.units import to_unit
 from fastdp.model import Error
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.losses import LOSSES
+from fastdp.settings import Config
 
 if TYPE_CHECKING:
     from fastdp.kinds.drm.partitions import Partitions

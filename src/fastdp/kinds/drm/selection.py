@@ -3,14 +3,14 @@
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from fastdp.base import values
-from fastdp.core.kind import Skip
-from fastdp.core.settings import Defaults
 from fastdp.host.devscan import Card
+from fastdp.inventory.kind import Skip
 from fastdp.model import Error
+from fastdp.parsing import values
+from fastdp.settings import Defaults
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
+    from fastdp.parsing.document import Value
 
 INTEL_DRIVERS = ("i915", "xe")
 AMD_RESOURCE = "amd.com/gpu"

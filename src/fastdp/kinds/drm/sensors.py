@@ -6,11 +6,11 @@ import os
 import re
 from time import monotonic
 
-from fastdp.core.health.rules import Readings
-from fastdp.core.settings import HealthConfig
 from fastdp.host import pci
 from fastdp.host.devscan import Card
 from fastdp.host.files import list_folder, read_attribute
+from fastdp.inventory.verdicts import Readings
+from fastdp.settings import HealthConfig
 
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _AUTOSUSPEND_GAP = 9.0  # Seconds. Each read of config space restarts amdgpu's idle timer of 5 s.

@@ -2,13 +2,13 @@
 
 import re
 
-from fastdp.base.names import dns_label, unique_label
-from fastdp.core.kind import Part, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host import Host, gpunodes
 from fastdp.host.devscan import Card, CardNode
+from fastdp.inventory.kind import Part, Unit
 from fastdp.kinds.drm.selection import unusual
 from fastdp.model import Device, Mount, Node, share_ids
+from fastdp.parsing.names import dns_label, unique_label
+from fastdp.settings import Config, Resource
 
 RENDER_NODES = "FASTDP_RENDER_NODES"
 

@@ -7,14 +7,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from fastdp.base.logs import WarnOnce
-from fastdp.core.shares import vram_in
+from fastdp.allocations.shares import vram_in
 from fastdp.host import Host
 from fastdp.host.devscan import Card
 from fastdp.host.files import peek
 from fastdp.host.pci import is_asleep
 from fastdp.kinds.drm import fdinfo
 from fastdp.model import Container, Use
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

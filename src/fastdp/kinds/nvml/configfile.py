@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from fastdp.base import document, values
-from fastdp.base.document import Fields, Value
 from fastdp.kinds.nvml import options, selection
 from fastdp.kinds.nvml.options import Options, Sharing
 from fastdp.model import Error
+from fastdp.parsing import document, values
+from fastdp.parsing.document import Fields, Value
 
 # The last keys of each are for programs that fastdp does not run, and are ignored.
 _FLAGS = (

@@ -11,13 +11,13 @@ from functools import partial
 
 import pynvml as nvml
 
-from fastdp.base.logs import WarnOnce
 from fastdp.host import Host
 from fastdp.kinds.nvml import probe
 from fastdp.kinds.nvml.calls import Calls
 from fastdp.kinds.nvml.events import Events
 from fastdp.kinds.nvml.records import Gpu
 from fastdp.model import Error
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

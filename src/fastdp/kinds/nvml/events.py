@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pynvml as nvml
 
-from fastdp.base.latency import note_event
-from fastdp.base.logs import WarnOnce
 from fastdp.kinds.nvml.calls import TIMEOUT, Call, optional
 from fastdp.kinds.nvml.probe import Handle
+from fastdp.runtime.latency import note_event
+from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 

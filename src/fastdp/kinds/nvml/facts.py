@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fastdp.base import names, values
-from fastdp.core.kind import Facts, Item
 from fastdp.host import Host
 from fastdp.host.files import peek
+from fastdp.inventory.kind import Facts, Item
 from fastdp.kinds.nvml import selection
 from fastdp.kinds.nvml.records import Gpu, Member
+from fastdp.parsing import names, values
 
 _FAMILIES = {  # By the lowest compute capability of each.
     (3, 0): "kepler",

@@ -7,12 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fastdp.base import values
-from fastdp.base.supervisor import Worker
-from fastdp.core.health.rules import Readings
-from fastdp.core.kind import Facts, Item, Kind, Notable, Reporter, Skip, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host import pci
+from fastdp.inventory.kind import Facts, Item, Kind, Reporter, Skip, Unit, UnusableDevice
+from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvml import facts, options, selection, units, xids
 from fastdp.kinds.nvml.calls import Call
 from fastdp.kinds.nvml.driver import Driver
@@ -21,11 +18,14 @@ from fastdp.kinds.nvml.records import Member
 from fastdp.kinds.nvml.selection import Request
 from fastdp.kinds.nvml.sensors import Sensors
 from fastdp.kinds.nvml.tracker import PATIENCE, Tracker
-from fastdp.model import Container, Device, Error, Grant, Use
+from fastdp.model import Container, ContainerEdits, Device, Error, Use
+from fastdp.parsing import values
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
     from fastdp.kinds.nvml.usage import Meter
+    from fastdp.parsing.document import Value
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Nvidia(Kind):
         for address, vendor, driver in () if units else pci.gpus(self.config.host.sys):
             if vendor == values.NVIDIA and driver != "nvidia":
                 reason = pci.describe_unusable(address, driver)
-                yield reason if pci.is_vfio(driver) else Notable(reason)
+                yield reason if pci.is_vfio(driver) else UnusableDevice(reason)
 
     def sensors(self, unit: Unit) -> Callable[[], Readings]:
         health = self.config.health
@@ -128,7 +128,7 @@ class Nvidia(Kind):
             return f"it asks for {len(ids)} shares, and failRequestsGreaterThanOne allows one"
         return None
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> Grant | None:
+    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
         if units.passes_nodes(resource.source.options, self.config.for_resource(resource)):
             return units.control_nodes(self._dev(), self.config.host)
         return None
@@ -199,8 +199,8 @@ class Nvidia(Kind):
 
 def _read_options(config: Config) -> Options:
     if path := config.nvidia.file:
-        from fastdp.base import document
         from fastdp.kinds.nvml import configfile
+        from fastdp.parsing import document
 
         return configfile.parse(document.read(path), path, config.nvidia.flags)
     return Options(**options.given(config.nvidia.flags))

@@ -9,11 +9,11 @@ from typing import Any
 
 import pynvml as nvml
 
-from fastdp.base import values
 from fastdp.host import Host
 from fastdp.host.files import read_attribute
 from fastdp.kinds.nvml.calls import optional
 from fastdp.kinds.nvml.records import Gpu, Slice
+from fastdp.parsing import values
 
 Handle = Any
 Bindings = dict[str, tuple[int, ...]]

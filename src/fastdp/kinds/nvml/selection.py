@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fastdp.base import values
-from fastdp.core.kind import Skip
-from fastdp.core.settings import Defaults
+from fastdp.inventory.kind import Skip
 from fastdp.kinds.nvml.options import Options, Sharing, given
 from fastdp.kinds.nvml.records import Member
 from fastdp.model import Error
+from fastdp.parsing import values
+from fastdp.settings import Defaults
 
 if TYPE_CHECKING:
-    from fastdp.base.document import Value
+    from fastdp.parsing.document import Value
 
 MAX_REPLICAS = 1000  # With this many, 64 GPUs or slices still fit in one list.
 

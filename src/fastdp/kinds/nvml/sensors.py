@@ -5,13 +5,13 @@ import os
 
 import pynvml as nvml
 
-from fastdp.core.health.rules import Readings
-from fastdp.core.settings import HealthConfig
 from fastdp.host import pci
+from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvml.calls import optional
 from fastdp.kinds.nvml.driver import Driver
 from fastdp.kinds.nvml.probe import Handle
 from fastdp.kinds.nvml.records import Member
+from fastdp.settings import HealthConfig
 
 _RECOVERY_ACTIONS = {
     1: "a reset of the GPU",

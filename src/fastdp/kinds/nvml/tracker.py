@@ -5,14 +5,11 @@ from concurrent.futures import wait
 from functools import partial
 from time import monotonic
 
-from fastdp.base.logs import WarnOnce
-from fastdp.base.losses import LOSSES
-from fastdp.core.health import uevents
-from fastdp.core.kind import Reporter
-from fastdp.core.settings import Config
+from fastdp.health import uevents
 from fastdp.host.devscan import CREATED, DELETED, MISSED, SIGNALS, UEVENTS_LOST
 from fastdp.host.eventloop import EventLoop
 from fastdp.host.watch import Event, Watcher
+from fastdp.inventory.kind import Reporter
 from fastdp.kinds.nvml import xids
 from fastdp.kinds.nvml.calls import TIMEOUT, Call
 from fastdp.kinds.nvml.driver import Driver
@@ -21,6 +18,9 @@ from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Gpu
 from fastdp.kinds.nvml.units import DevFolder, to_units
 from fastdp.model import Error
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.losses import LOSSES
+from fastdp.settings import Config
 
 log = logging.getLogger(__name__)
 

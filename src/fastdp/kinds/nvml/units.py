@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fastdp.base.names import dns_label, slug
-from fastdp.core.kind import Part, Unit
-from fastdp.core.settings import Config
 from fastdp.host import Host
+from fastdp.inventory.kind import Part, Unit
 from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Gpu, Member
-from fastdp.model import Device, Grant, Mount, Node
+from fastdp.model import ContainerEdits, Device, Mount, Node
+from fastdp.parsing.names import dns_label, slug
+from fastdp.settings import Config
 
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 _MOUNTS = "/var/run/nvidia-container-devices"
@@ -104,9 +104,9 @@ def passes_nodes(options: Options, config: Config) -> bool:
     return bool(config.cdi) or (options.pass_device_specs and not only_cdi)
 
 
-def control_nodes(dev: DevFolder, host: Host) -> Grant:
+def control_nodes(dev: DevFolder, host: Host) -> ContainerEdits:
     present = [name for name in _CONTROL_NODES if os.path.exists(f"{dev.local}/{name}")]
-    return Grant(_nodes(present, dev.reported, host))
+    return ContainerEdits(_nodes(present, dev.reported, host))
 
 
 def _nodes(names: Sequence[str], folder: str, host: Host) -> list[Node]:

@@ -2,12 +2,12 @@
 
 import os
 
-from fastdp.base import values
-from fastdp.core.health.rules import Moment, Verdict, Verdicts
-from fastdp.core.kind import Reporter
+from fastdp.inventory.kind import Reporter
+from fastdp.inventory.verdicts import Moment, Verdict, Verdicts
 from fastdp.kinds.nvml.events import Xid
 from fastdp.kinds.nvml.records import Gpu
 from fastdp.model import Error, Fault
+from fastdp.parsing import values
 
 _APPLICATION_ERRORS = frozenset({13, 31, 43, 45, 68, 109})
 _ALL_INSTANCES = 0xFFFFFFFF

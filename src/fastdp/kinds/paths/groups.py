@@ -4,8 +4,8 @@ import os
 from functools import partial
 from typing import NamedTuple
 
-from fastdp.base import values
-from fastdp.base.document import Value
+from fastdp.parsing import values
+from fastdp.parsing.document import Value
 
 MAX_COUNT = 70_000  # A list holds about this many IDs of 40 characters.
 

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from time import monotonic
 
-from fastdp.base.document import Value
-from fastdp.base.logs import WarnOnce
-from fastdp.base.supervisor import Worker
-from fastdp.core.kind import Facts, Kind, Reporter, Unit
-from fastdp.core.settings import Config, Resource
 from fastdp.host import Host
 from fastdp.host.follow import Follower
 from fastdp.host.gpunodes import GpuNodes
+from fastdp.inventory.kind import Facts, Kind, Reporter, Unit
 from fastdp.kinds.paths import groups, match
 from fastdp.kinds.paths.units import MAX_IDS, to_unit
 from fastdp.model import Error
+from fastdp.parsing.document import Value
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config, Resource
 
 log = logging.getLogger(__name__)
 

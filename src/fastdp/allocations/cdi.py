@@ -1,0 +1,138 @@
+"""A CDI spec of a resource's GPUs.
+
+The kubelet replays old Allocate replies, but the runtime reads the spec anew for each container.
+So a reply that says only "card0" stays right when card0 gets another render node.
+"""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+
+from fastdp.host import files
+from fastdp.inventory.inventory import Inventory, Snapshot
+from fastdp.inventory.kind import Item, Unit
+from fastdp.model import ContainerEdits
+from fastdp.parsing.names import slug
+from fastdp.runtime.logs import WarnOnce
+from fastdp.settings import Cdi
+
+log = logging.getLogger(__name__)
+
+Edits = dict[str, object]
+
+
+class SpecWriter:
+    """Writes specs so that a failure never leaves an outdated one, which could name another GPU."""
+
+    def __init__(self, *, durable: bool) -> None:
+        self._durable = durable
+        self._written: dict[str, int] = {}  # A hash of each file's text, by its path.
+
+    def write(self, path: str, text: str | None) -> None:
+        """None removes the file, since a spec with no devices is invalid. Raises OSError."""
+        if text is None:
+            self._written.pop(path, None)
+            if os.path.exists(path):
+                os.unlink(path)
+            return
+        try:
+            files.write_atomically(path, text, durable=self._durable)
+        except OSError:
+            if self._written.get(path) != hash(text):
+                self.write(path, None)
+            raise
+        self._written[path] = hash(text)
+
+
+class CdiSpec:
+    """The file stays when we exit: containers that restart meanwhile need it."""
+
+    def __init__(self, inventory: Inventory, config: Cdi) -> None:
+        name = f"gpu-{slug(inventory.snapshot.resource.name)}"
+        self._inventory, self._kind, self._config = inventory, f"fastdp/{name}", config
+        self._path = os.path.join(config.directory, f"fastdp-{name}.json")
+        self._writer, self._problem = SpecWriter(durable=True), WarnOnce(log)
+        self._lock = threading.Lock()  # Whoever writes the file last has read the latest state.
+        self._written: tuple[Snapshot, object] | None = None  # From what, and the file's version.
+
+    def sync(self) -> bool:
+        """Returns whether the file is now up to date. If nothing has changed, it costs one stat."""
+        with self._lock:
+            snapshot = self._inventory.snapshot
+            try:
+                if self._written != (snapshot, self._version()):
+                    self._written, items = None, snapshot.present()
+                    self._writer.write(self._path, self._spec(items) if items else None)
+                    self._written = snapshot, self._version()
+            except OSError as error:
+                self._problem.warn(
+                    f"cannot write {self._path} ({error.strerror}): "
+                    "giving plain device nodes instead"
+                )
+                return False
+            self._problem.clear()
+            return True
+
+    def grant(self, items: Sequence[Item], plain: ContainerEdits) -> ContainerEdits:
+        """Replaces the nodes and mounts of a plain grant with names from the spec."""
+        names = [item.unit.name for item in items]
+        # The runtime does not join values, so only a lone GPU's variables can come from the spec.
+        if len(items) == 1 and items[0].device.env:
+            names.append(f"{names[0]}.env")
+        ours = [f"{self._kind}={name}" for name in names]
+        return plain._replace(nodes=(), mounts=(), cdi_devices=(*ours, *plain.cdi_devices))
+
+    def _version(self) -> object:
+        """Changes when anyone replaces, edits or deletes the file."""
+        try:
+            status = os.stat(self._path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_ino, status.st_ctime_ns, status.st_size
+
+    def _spec(self, items: Sequence[Item]) -> str:
+        devices = {}
+        for unit, _, _, device in items:
+            nodes = ContainerEdits(device.nodes, device.mounts)
+            devices[unit.name] = edits(nodes, render_groups(unit, self._config))
+            if device.env:
+                devices[f"{unit.name}.env"] = edits(ContainerEdits(env=device.env), [])
+        return spec(self._kind, devices)
+
+
+def spec(kind: str, devices: Mapping[str, Edits]) -> str:
+    # A runtime ignores a file whose version it does not know, so claim the lowest that fits.
+    version = "0.7.0" if any("additionalGids" in each for each in devices.values()) else "0.5.0"
+    listed = [{"name": name, "containerEdits": each} for name, each in devices.items()]
+    return json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}) + "\n"
+
+
+def edits(grant: ContainerEdits, groups: Sequence[int]) -> Edits:
+    parts = {
+        "deviceNodes": [
+            {"path": n.container_path, "hostPath": n.host_path, "permissions": _rwm(n.permissions)}
+            for n in grant.nodes
+        ],
+        "mounts": [
+            {
+                "hostPath": mount.host_path,
+                "containerPath": mount.container_path,
+                "options": ["bind", "ro" if mount.read_only else "rw"],
+            }
+            for mount in grant.mounts
+        ],
+        "env": [f"{key}={value}" for key, value in grant.env.items() if key],
+        "additionalGids": list(groups),
+    }
+    return {key: value for key, value in parts.items() if value}
+
+
+def render_groups(unit: Unit, config: Cdi) -> list[int]:
+    return [unit.group] if config.render_group and unit.group else []
+
+
+def _rwm(permissions: str) -> str:
+    """A runtime ignores a whole spec for one other letter, or one variable with no name."""
+    return "".join(letter for letter in permissions if letter in "rwm")

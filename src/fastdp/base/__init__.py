@@ -1,1 +1,0 @@
-"""Plumbing that knows nothing of devices: workers, logging, and reading what people type."""

@@ -1,1 +1,0 @@
-"""What every kind of device shares: placement, health, cordons, inventories and grants."""

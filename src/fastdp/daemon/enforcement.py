@@ -1,0 +1,106 @@
+"""Wires the means that --enforce lists, and reports on all of them together."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING
+
+from fastdp.allocations.holders import Holders
+from fastdp.allocations.offer import Offer
+from fastdp.allocations.shares import Eviction, Status, Tenant
+from fastdp.model import Error, Sample
+from fastdp.runtime.periodic import Periodic
+from fastdp.runtime.supervisor import Worker
+from fastdp.settings import Config
+
+if TYPE_CHECKING:
+    from fastdp.enforce.limits import Limiter
+    from fastdp.enforce.offences import Offence
+
+_LIMIT_PERIOD = 1.0  # Seconds for which a limit that something else has reset can stay so.
+_KEPT_EVICTIONS = 20
+
+
+class Enforcer:
+    def __init__(
+        self,
+        config: Config,
+        offers: Callable[[], Sequence[Offer]],
+        holders: Callable[[], Holders],
+        refresh_pods: Callable[[], object],
+    ) -> None:
+        self._config, self._offers = config, offers
+        self.workers: dict[str, Worker] = {}
+        self._statuses: list[Callable[[Tenant], Status]] = []
+        self._evictions: list[Eviction] = []  # Replaced, never changed in place.
+        self._limiter = self._limit(refresh_pods) if "limit" in config.enforce.means else None
+        self.on_sample = self._evict(holders()) if "evict" in config.enforce.means else None
+
+    def on_prepared(self, pods: Set[str]) -> None:
+        if self._limiter:
+            with contextlib.suppress(Error, OSError):  # Its worker tries again, and says why.
+                self._limiter.apply_to(pods)
+
+    def status(self, tenant: Tenant) -> Status:
+        statuses = [status(tenant) for status in self._statuses]
+        return Status(
+            tuple(means for each in statuses for means in each.by),
+            tuple(note for each in statuses for note in each.notes),
+        )
+
+    def evictions(self) -> Sequence[Eviction]:
+        return self._evictions
+
+    def _limit(self, refresh_pods: Callable[[], object]) -> "Limiter":
+        from fastdp.enforce.dmem import Cgroups
+        from fastdp.enforce.limits import Limiter
+        from fastdp.host.follow import Follower
+
+        cgroups = Cgroups(self._config.host.cgroups)
+        limiter = Limiter(cgroups, self._offers, refresh_pods)
+        # These are two threads, so that a slow API server holds up no limit that we know already.
+        keeper = Periodic("set memory limits", limiter.apply, _LIMIT_PERIOD)
+        finder = Periodic("find pods that share a claim", limiter.find_new_pods, _LIMIT_PERIOD)
+
+        def parents() -> list[str]:
+            with contextlib.suppress(OSError):
+                return list(map(str, cgroups.pod_parents()))
+            return []
+
+        def wake() -> None:
+            keeper.wake()
+            finder.wake()
+
+        self.workers |= {"limits": keeper, "joiners": finder, "cgroups": Follower(parents, wake)}
+        self._statuses.append(limiter.status)
+        return limiter
+
+    def _evict(self, holders: Holders) -> Callable[[Sample], None]:
+        from fastdp.cluster.api import Api
+        from fastdp.enforce.evictor import Evictor
+        from fastdp.enforce.locks import Locks
+        from fastdp.enforce.monitor import Monitor
+        from fastdp.enforce.pods import Pods
+
+        config, period = self._config, self._config.observe.sample_period
+        max_age, compute = 2 * period + 3, "compute" in config.enforce.means
+        # It has a client of its own, since a budget's Retry-After would make Prepare wait too.
+        pods = Pods(Api(config.cluster.kubeconfig), config.cluster.node)
+        locks = Locks(config.state_dir)
+        monitor = Monitor(self._offers, holders, locks, compute=compute, max_gap=max_age)
+        evictor = Evictor(monitor, pods, self._evicted, grace=config.enforce.grace, max_age=max_age)
+        worker = self.workers["evictions"] = Periodic("evict pods", evictor.act, max_age)
+        self._statuses.append(evictor.status)
+
+        def on_sample(sample: Sample) -> None:
+            monitor.take(sample)
+            worker.wake()
+
+        return on_sample
+
+    def _evicted(self, offence: "Offence") -> None:
+        latest = Eviction(offence.tenant, offence.of, time.time())
+        self._evictions = [*self._evictions, latest][-_KEPT_EVICTIONS:]
+        for offer in self._offers():
+            if any(i.unit.name == latest.tenant.device for i in offer.inventory.snapshot.items):
+                offer.counters.count("eviction", latest.tenant.device, latest.of)

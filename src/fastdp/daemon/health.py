@@ -1,0 +1,56 @@
+"""Wires the sources of faults to the board: the ledger and its poller, cordons, and extra nodes."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+from fastdp.health.board import Board
+from fastdp.health.cordons import Cordons
+from fastdp.health.poller import Poller
+from fastdp.health.table import FaultTable
+from fastdp.health.wedges import Wedges
+from fastdp.host.follow import Follower
+from fastdp.runtime.supervisor import Supervisor, Worker
+from fastdp.settings import Config, Resource
+
+
+class Health:
+    def __init__(self, config: Config, board: Board, supervisor: Supervisor) -> None:
+        self._config, self._board, self._supervisor = config, board, supervisor
+        self.wedges, work = Wedges(config.state_dir, config.host), threading.Event()
+        self.ledger = FaultTable(
+            config.health,
+            self.wedges,
+            on_faults=partial(board.set_faults, "health"),
+            on_work=work.set,
+        )
+        self._poller = supervisor.start("health", Poller(self.ledger, config.health.period, work))
+        supervisor.start("wedges", self.wedges)
+        self._extras: Worker | None = None
+        self._extra_nodes: set[str] = set()
+        self._cordons = None if "cordon" in config.health.disabled else Cordons(config.state_dir)
+        self._reading = threading.Lock()  # An older reading must not replace a newer one.
+        if self._cordons:
+            follower = Follower(self._cordons.paths, self.read_cordons, restart_helps=False)
+            supervisor.start("cordons", follower)
+
+    def read_cordons(self) -> None:
+        with self._reading:
+            cordons = self._cordons.read() if self._cordons else {}
+            self._board.set_faults("cordon", {name: (fault,) for name, fault in cordons.items()})
+
+    def prepare(self, resources: Sequence[Resource]) -> None:
+        """Looks at whatever these resources add, so that their first lists have its faults."""
+        self._poller.poll()
+        # Nodes stay watched when an edit drops them, since the old config serves a moment longer.
+        nodes = self._extra_nodes | {n.host_path for each in resources for n in each.extra.nodes}
+        if nodes != self._extra_nodes and "extra" not in self._config.health.disabled:
+            from fastdp.health.extras import ExtraNodes
+
+            if self._extras:
+                self._supervisor.stop(self._extras)
+            self._extra_nodes, extras = nodes, ExtraNodes(nodes, self._config.host)
+            follower = Follower(
+                extras.paths, lambda: self._board.set_faults("extra", extras.read())
+            )
+            self._extras = self._supervisor.start("extra nodes", follower)

@@ -1,0 +1,42 @@
+"""Opens the HTTP ports that the flags ask for, each with its routes."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from fastdp.observe import http, probes
+from fastdp.runtime import watchdog
+from fastdp.runtime.supervisor import Supervisor
+from fastdp.settings import ObserveConfig
+
+if TYPE_CHECKING:
+    from fastdp.observe.view import View
+
+
+def listen(
+    config: ObserveConfig,
+    supervisor: Supervisor,
+    *,
+    unready: Callable[[], list[str]],
+    view: Callable[[], "View"],
+) -> None:
+    routes = probes.routes(lambda: supervisor.dead_threads() + watchdog.stuck(), unready)
+    if config.probe_port:
+        listener = http.listen("--probe-port", os.environ.get("POD_IP") or "*", config.probe_port)
+        supervisor.start("probes", http.Server(listener, routes))
+    if config.query_port:
+        listener = http.listen("--query-port", config.query_addr, config.query_port)
+        supervisor.start("queries", http.Server(listener, {**routes, **_queries(view())}))
+    if config.listen:
+        # The metrics are made at the first scrape, since many nodes never get one.
+        metrics = cache(lambda: _queries(view().without_pods())["/metrics"])
+        more = {"/health": routes["/healthz"], "/metrics": lambda: metrics()()}
+        listener = http.listen("--listen", *config.listen)
+        supervisor.start("listen", http.Server(listener, {**routes, **more}))
+
+
+def _queries(view: "View") -> http.Routes:
+    from fastdp.observe import query
+
+    return query.routes(view)

@@ -1,0 +1,126 @@
+"""The verdicts on all hardware, whichever thread they come from."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from fastdp.health.wedges import Wedges
+from fastdp.inventory import verdicts as rules
+from fastdp.inventory.kind import Kind, Unit
+from fastdp.inventory.roster import Roster
+from fastdp.inventory.verdicts import Moment, Readings, Rule, Verdicts
+from fastdp.model import Faults
+from fastdp.settings import HealthConfig
+
+
+class FaultTable:
+    """Thread-safe. Only a roster's first `track` touches a file."""
+
+    def __init__(
+        self,
+        config: HealthConfig,
+        wedges: Wedges,
+        *,
+        on_faults: Callable[[Faults], None],
+        on_work: Callable[[], None],
+    ) -> None:
+        """`on_work` is called when there is a new unit to poll, or an earlier expiry."""
+        self._config, self._wedges = config, wedges
+        self._on_faults, self._on_work = on_faults, on_work
+        self._lock = threading.Lock()
+        self._rosters: dict[Kind, Roster] = {}
+        self._units: dict[str, Unit] = {}  # By key, like `_verdicts`.
+        self._verdicts: dict[str, Verdicts] = {}  # Has only the units that have any.
+
+    def present(self) -> list[tuple[Kind, Unit]]:
+        return [
+            (kind, unit)
+            for kind, roster in self._rosters.items()
+            for unit in roster.units
+            if unit.key not in roster.lost
+        ]
+
+    def track(self, roster: Roster) -> None:
+        """Takes a roster's changes. A unit whose driver was bound again starts afresh."""
+        if self._rosters.get(roster.kind) is not roster:
+            # The kind is listening by now, so no event falls between the records and its own.
+            self._wedges.reload()
+        fresh = {unit.key: self._recall(unit) for unit in roster.units if not self._knows(unit)}
+        with self._lock:
+            self._rosters = {**self._rosters, roster.kind: roster}
+            # Another kind's new units are left for its own call, which recalls their faults.
+            listed = {unit.key for each in self._rosters.values() for unit in each.units}
+            self._units = {key: unit for key, unit in self._units.items() if key in listed}
+            self._units |= {unit.key: unit for unit in roster.units}
+            verdicts = {k: v for k, v in (self._verdicts | fresh).items() if v and k in listed}
+            if verdicts != self._verdicts:
+                self._verdicts = verdicts
+                self._publish()
+        if fresh:
+            self._on_work()
+
+    def amend(self, key: str, rule: Rule, read_from: Unit | None = None) -> None:
+        with self._lock:
+            unit = self._units.get(key)
+            # A slow read may end after the driver has been bound again.
+            if not unit or (read_from and not self._knows(read_from)):
+                return
+            old = self._verdicts.pop(key, {})
+            if new := self._enabled(rule(old, Moment(time.time(), time.monotonic()))):
+                self._verdicts[key] = new
+            if new == old:
+                return
+            self._publish()
+            if rules.announced(new) != rules.announced(old):
+                self._wedges.save(unit, rules.announced(new))
+        if _expiry(new) < _expiry(old):
+            self._on_work()
+
+    def record(self, unit: Unit, readings: Readings) -> None:
+        def apply(verdicts: Verdicts, now: Moment) -> Verdicts:
+            for check, reason in readings.items():
+                verdicts = rules.on_reading(verdicts, check, reason, now, self._config.hold_down)
+            return verdicts
+
+        if any(readings.values()) or unit.key in self._verdicts:
+            self.amend(unit.key, apply, unit)
+
+    def expire(self) -> float:
+        """Ends the verdicts whose time is up, and returns when the next one ends."""
+        self._recall_late()
+        with self._lock:
+            keys = list(self._verdicts)
+        for key in keys:
+            self.amend(key, rules.on_time)
+        with self._lock:
+            return min(map(_expiry, self._verdicts.values()), default=math.inf)
+
+    def _recall_late(self) -> None:
+        """Takes up lasting faults that another instance saved after this one had started."""
+        for unit in self._units.copy().values():
+            late = {check: v for check, v in self._recall(unit).items() if v.until == math.inf}
+            if late.keys() - self._verdicts.get(unit.key, {}).keys():
+                self.amend(unit.key, partial(self._merge_saved, unit), unit)
+
+    def _merge_saved(self, unit: Unit, verdicts: Verdicts, _now: Moment) -> Verdicts:
+        return {**self._recall(unit), **verdicts}
+
+    def _knows(self, unit: Unit) -> bool:
+        known = self._units.get(unit.key)
+        return known is not None and known.binding == unit.binding
+
+    def _recall(self, unit: Unit) -> Verdicts:
+        return self._enabled({verdict.fault.check: verdict for verdict in self._wedges.load(unit)})
+
+    def _enabled(self, verdicts: Verdicts) -> Verdicts:
+        return {check: v for check, v in verdicts.items() if check not in self._config.disabled}
+
+    def _publish(self) -> None:
+        verdicts = self._verdicts.items()
+        self._on_faults({key: tuple([v.fault for v in each.values()]) for key, each in verdicts})
+
+
+def _expiry(verdicts: Verdicts) -> float:
+    return min([verdict.until for verdict in verdicts.values()], default=math.inf)

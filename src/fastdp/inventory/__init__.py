@@ -1,0 +1,1 @@
+"""What exists: the kind interface, placement, and the snapshot's records."""

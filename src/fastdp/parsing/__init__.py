@@ -1,0 +1,1 @@
+"""Reading what people type: names, values, and YAML documents."""

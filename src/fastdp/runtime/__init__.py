@@ -1,0 +1,1 @@
+"""Threads, logs and probes' bookkeeping. It knows nothing of devices."""

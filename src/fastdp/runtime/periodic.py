@@ -1,0 +1,63 @@
+"""A worker that converges on something outside, which may be down for any length of time."""
+
+import logging
+import random
+import threading
+from collections.abc import Callable
+
+from fastdp.model import Error
+from fastdp.runtime.logs import WarnOnce
+from fastdp.runtime.text import describe
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
+
+
+class RetryLater(Error):
+    """A failure that says how many seconds to wait before the next attempt."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Periodic:
+    """Runs `work` every `period` seconds, and `gap` seconds after a wake.
+
+    `work` may return the seconds until its next run.
+    Whatever `work` raises is logged and retried, so a failing feature never ends the daemon.
+    """
+
+    def __init__(
+        self, what: str, work: Callable[[], float | None], period: float, gap: float = 0
+    ) -> None:
+        self._what, self._work, self._period, self._gap = what, work, period, gap
+        self._wake, self._stop = threading.Event(), threading.Event()
+
+    def wake(self, _: object = None) -> None:
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def run(self) -> None:
+        problem, retry = WarnOnce(log), _FIRST_RETRY
+        while not self._stop.is_set():
+            self._wake.clear()
+            try:
+                soon = self._work()
+            except Exception as error:
+                problem.warn(f"cannot {self._what}: {describe(error)}")
+                # The jitter keeps a fleet of nodes from coming back to a server all at once.
+                least = error.retry_after if isinstance(error, RetryLater) else 0
+                self._stop.wait(least + retry * random.uniform(0.5, 1))
+                retry = min(2 * retry, _LAST_RETRY)
+                continue
+            if problem.clear():
+                log.info("can %s again", self._what)
+            retry = _FIRST_RETRY
+            if not self._stop.is_set() and self._wake.wait(min(soon or self._period, self._period)):
+                self._stop.wait(self._gap)
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._wake.set()
