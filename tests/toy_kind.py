@@ -3,13 +3,16 @@
 from pathlib import Path
 
 from fastdp.host.files import peek
-from fastdp.inventory.kind import Facts, Kind, Part, Skip, Unit
+from fastdp.inventory.capabilities import (
+    HasSensors,
+)
+from fastdp.inventory.kind import HardwareKind
+from fastdp.inventory.unit import Facts, Hardware, Part, Skip, Unit
 from fastdp.model import Device, Node, share_ids
 from fastdp.parsing import values
 
 
-class Toys(Kind):
-    is_hardware = True
+class Toys(HardwareKind, HasSensors):
     options = ("shares",)
 
     @staticmethod
@@ -29,7 +32,7 @@ class Toys(Kind):
                 detail=None,
                 nodes=(f"/dev/{node.name}",),
                 occupies=(Part.of_node(f"/dev/{node.name}", self.config.host),),
-                dra_name=node.name,
+                hardware=Hardware(dra_name=node.name),
             )
             for node in sorted(Path(self.config.host.dev).glob("toy*"))
         ]

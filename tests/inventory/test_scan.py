@@ -28,7 +28,7 @@ class ListedAt:
     def __call__(self, now):
         self.now = now
         self.scanner.scan()
-        return {u.name: u.key not in self.roster.lost for u in self.roster.units if not u.defect}
+        return {u.name: u.key not in self.roster.lost for u in self.roster.units if not u.hardware.defect}
 
 
 @pytest.fixture

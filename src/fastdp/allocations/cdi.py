@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 
 from fastdp.host import files
 from fastdp.inventory.inventory import Inventory, Snapshot
-from fastdp.inventory.kind import Item, Unit
+from fastdp.inventory.kind import Item
+from fastdp.inventory.unit import Unit
 from fastdp.model import ContainerEdits
 from fastdp.parsing.names import slug
 from fastdp.runtime.logs import WarnOnce
@@ -130,7 +131,7 @@ def edits(grant: ContainerEdits, groups: Sequence[int]) -> Edits:
 
 
 def render_groups(unit: Unit, config: Cdi) -> list[int]:
-    return [unit.group] if config.render_group and unit.group else []
+    return [unit.hardware.group] if config.render_group and unit.hardware.group else []
 
 
 def _rwm(permissions: str) -> str:

@@ -4,6 +4,11 @@ import logging
 import threading
 from collections.abc import Callable, Sequence, Set
 
+from fastdp.inventory.capabilities import (
+    AddsEdits,
+    KeepsFiles,
+    ValidatesRequests,
+)
 from fastdp.inventory.inventory import Inventory
 from fastdp.inventory.kind import Item
 from fastdp.model import ContainerEdits, Error, Mount, Node, combine
@@ -30,17 +35,28 @@ class Editor:
     @property
     def keeps_mounts(self) -> bool:
         """Whether its grants mount files that `drop_files` could remove."""
-        return self._inventory.snapshot.kind.keeps_files
+        return self._inventory.snapshot.kind.config.bypath == "links" and isinstance(
+            self._inventory.snapshot.kind, KeepsFiles
+        )
 
     def objection(self, ids: Sequence[str]) -> str | None:
         resource, kind, _, _ = self._inventory.snapshot
-        return kind.objection(resource, ids)
+        try:
+            if isinstance(kind, ValidatesRequests):
+                kind.validate_request(resource, ids)
+        except Error as error:
+            return str(error)
+        return None
 
     def adds_nothing(self, items: Sequence[Item]) -> bool:
         """Whether their grant is sure to be just what their Devices say."""
         resource, kind, _, _ = self._inventory.snapshot
-        writes_files = self._spec or kind.keeps_files
-        return not (writes_files or any(resource.extra) or kind.grant(resource, items))
+        writes_files = self._spec or self.keeps_mounts
+        return not (
+            writes_files
+            or any(resource.extra)
+            or (isinstance(kind, AddsEdits) and kind.edits(resource, items))
+        )
 
     def grant(self, items: Sequence[Item]) -> ContainerEdits:
         grant = combine([item.device for item in items])
@@ -49,7 +65,7 @@ class Editor:
         resource, kind, _, _ = self._inventory.snapshot
         if self._spec and kind.is_hardware and self._spec.sync():
             grant = self._spec.grant(items, grant)
-        if more := kind.grant(resource, items):
+        if isinstance(kind, AddsEdits) and (more := kind.edits(resource, items)):
             grant = combine([grant, more])
         if any(extra := resource.extra):
             grant = combine([grant, ContainerEdits(extra.nodes, extra.mounts)])
@@ -64,13 +80,15 @@ class Editor:
         with self._keeping:
             resource, kind, _, _ = snapshot = self._inventory.snapshot
             written = not (self._spec and kind.is_hardware) or self._spec.sync()
-            kind.keep_files(resource, snapshot.present())
+            if isinstance(kind, KeepsFiles):
+                kind.keep_files(resource, snapshot.present())
         if not written:
             raise Error(f"the CDI spec of {resource.name} is not written")
 
     def drop_files(self, mounted: Callable[[], Set[str]]) -> None:
         resource, kind, _, _ = self._inventory.snapshot
-        kind.drop_files(resource, mounted)
+        if isinstance(kind, KeepsFiles):
+            kind.drop_files(resource, mounted)
 
 
 def _warn_of_hidden_paths(items: Sequence[Item]) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fastdp.inventory.kind import Item, Part
+from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement
+from fastdp.inventory.unit import Part
 from fastdp.model import Error, Pod
 from fastdp.settings import Config
 

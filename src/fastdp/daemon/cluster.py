@@ -15,6 +15,9 @@ from fastdp.cluster.rejected import delete_rejected
 from fastdp.daemon.sources import Kinds
 from fastdp.health.board import Board
 from fastdp.health.changelog import Change
+from fastdp.inventory.capabilities import (
+    LabelsNode,
+)
 from fastdp.model import Pod
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Supervisor
@@ -104,7 +107,10 @@ class Cluster:
             for snapshot in snapshots:
                 found |= labels.describe(snapshot)
             for kind in self._kinds.loaded.values():
-                found |= kind.labels([i for s in snapshots if s.kind is kind for i in s.present()])
+                if isinstance(kind, LabelsNode):
+                    found |= kind.labels(
+                        [i for s in snapshots if s.kind is kind for i in s.present()]
+                    )
             return found | dict(fixed)
 
         sync = labels.Labeller(self.api, self._node, wanted).sync

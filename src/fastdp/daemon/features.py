@@ -12,6 +12,9 @@ from fastdp.daemon.health import Health
 from fastdp.daemon.sources import Kinds
 from fastdp.health.board import Board
 from fastdp.health.changelog import Change
+from fastdp.inventory.capabilities import (
+    MeasuresUsage,
+)
 from fastdp.model import Container, Pod, Refusal, Use
 from fastdp.observe.control import ControlSocket
 from fastdp.runtime.periodic import Periodic
@@ -194,7 +197,12 @@ class Features:
         from fastdp.observe.usage import Sampler
 
         def measure(processes: Sequence[tuple[int, Container]]) -> list[Use]:
-            return [use for kind in self._kinds.loaded.values() for use in kind.usage(processes)]
+            return [
+                use
+                for kind in self._kinds.loaded.values()
+                if isinstance(kind, MeasuresUsage)
+                for use in kind.usage(processes)
+            ]
 
         sampler = Sampler(
             self._config.host, measure, self._enforcer.on_sample if self._enforcer else None

@@ -30,7 +30,7 @@ class HostFiles:
 
     def start(self) -> None:
         """Is called before the resources are opened, at the start and after each edit."""
-        if not (self._config.cdi or any(kind.keeps_files for kind in self._kinds.loaded.values())):
+        if not (self._config.cdi or self._config.bypath == "links"):
             return
         with unwatched(), contextlib.suppress(Error, OSError):  # The keeper tries again.
             self._keep()  # They must be right before the kubelet can replay a reply.

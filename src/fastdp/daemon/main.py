@@ -18,6 +18,9 @@ from fastdp.health.board import Board
 from fastdp.health.changelog import ChangeLog
 from fastdp.health.counters import Counters
 from fastdp.host.follow import RESCAN_PERIOD
+from fastdp.inventory.capabilities import (
+    AddsResources,
+)
 from fastdp.inventory.inventory import Inventory
 from fastdp.inventory.placement import place
 from fastdp.runtime.latency import HEAD_START
@@ -87,7 +90,9 @@ class _Daemon:
             self._apply(configured)
             self._advisor.wake()
             self._configured = configured
-            if not self._expander and any(self._kinds[r.kind].adds_resources for r in configured):
+            if not self._expander and any(
+                isinstance(self._kinds[r.kind], AddsResources) for r in configured
+            ):
                 self._expander = Periodic("add resources", self._expand, RESCAN_PERIOD, HEAD_START)
                 self._supervisor.start("resources", self._expander)
 

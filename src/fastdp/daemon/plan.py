@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdp.inventory import limits
+from fastdp.inventory.capabilities import (
+    AddsResources,
+)
 from fastdp.inventory.placement import Found, Placement, place
 from fastdp.model import Device, Error
 from fastdp.settings import Config, Resource
@@ -15,7 +18,7 @@ def expand(found: Found, configured: Sequence[Resource]) -> list[Resource]:
     resources: dict[str, Resource] = {}
     for resource in configured:
         kind, units = kinds[resource.kind]
-        for each in kind.expand(resource, units):
+        for each in kind.expand(resource, units) if isinstance(kind, AddsResources) else [resource]:
             if resources.setdefault(each.name, each) is not each:
                 raise Error(f"two resources would both be offered as {each.name}")
     return list(resources.values())

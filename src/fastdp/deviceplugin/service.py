@@ -69,7 +69,7 @@ class DevicePlugin:
         owners = catalog.owners
         if faults:
             owners = {k: i for k, i in owners.items() if items[i].unit.name not in faults}
-        places = [(item.device.numa_node, *item.unit.pci_path) for item in items]
+        places = [(item.device.numa_node, *item.unit.hardware.pci_path) for item in items]
         scores = _scores(items)
         response = pb.PreferredAllocationResponse()
         for each in request.container_requests:
@@ -134,10 +134,10 @@ class DevicePlugin:
 
 
 def _scores(items: Sequence[Item]) -> Scores:
-    linked = {item.unit.key: index for index, item in enumerate(items) if item.unit.links}
+    linked = {item.unit.key: index for index, item in enumerate(items) if item.unit.hardware.links}
     return {
         (index, linked[key]): score
         for index in linked.values()
-        for key, score in items[index].unit.links
+        for key, score in items[index].unit.hardware.links
         if key in linked
     }

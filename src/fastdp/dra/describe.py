@@ -28,7 +28,9 @@ def describe(name: str, entry: Entry, style: Style) -> Json:
         **item.device.attributes,
     }
     described: Json = {"name": name}
-    if item.unit.dra_name:  # The DRA device is the whole unit, and not just one of its IDs.
+    if (
+        item.unit.hardware.dra_name
+    ):  # The DRA device is the whole unit, and not just one of its IDs.
         described |= _capacity(facts.memory, style.shareable)
     described["attributes"] = {k: _typed(v) for k, v in attributes.items() if v is not None}
     if checks := [fault.check for fault in entry.faults]:

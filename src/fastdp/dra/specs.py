@@ -124,7 +124,7 @@ def _mounts(
 
 def _share_env(claim: Claim, index: int, entry: Entry) -> dict[str, str]:
     """Each share has a variable of its own, so no other request or claim can replace it."""
-    if not entry.item.unit.dra_name:
+    if not entry.item.unit.hardware.dra_name:
         return {}
     share = claim.devices[index]
     fields = {

@@ -9,7 +9,8 @@ from pathlib import Path
 from fastdp.allocations.offer import Offer
 from fastdp.allocations.shares import Status, Tenant, memory_of_shares
 from fastdp.enforce.dmem import Cgroups
-from fastdp.inventory.kind import Item, Unit
+from fastdp.inventory.kind import Item
+from fastdp.inventory.unit import Unit
 from fastdp.model import Error, Share
 
 log = logging.getLogger(__name__)
@@ -79,13 +80,15 @@ class Limiter:
         self._held = {key: held for key, held in self._held.items() if key[0] in cgroups}
         self._inherited = {p: self._inherited[p] for p in self._inherited.keys() & cgroups.values()}
         units = (item.unit for offer in offers for item in offer.inventory.snapshot.items)
-        divided = {key for unit in units if unit.dra_name for key in unit.on}
+        divided = {key for unit in units if unit.hardware.dra_name for key in unit.on}
         for offer in offers:
             by_device = defaultdict(list)
             for share in offer.shares() or ():
                 by_device[share.device].append(share)
             for item in offer.inventory.snapshot.items:
-                if not item.unit.dra_name:  # Only a device that is offered as one can be shared.
+                if (
+                    not item.unit.hardware.dra_name
+                ):  # Only a device that is offered as one can be shared.
                     continue
                 shares = by_device[item.unit.name]
                 own = regions.get(item.unit.address or "", {})
@@ -157,6 +160,6 @@ def _by_pod(
 def _obstacle(unit: Unit, divided: Set[str], regions: Mapping[str, int]) -> str | None:
     if not regions:
         return "the kernel or driver has no dmem region for it"
-    if unit.cut_from or unit.key in divided:
+    if unit.hardware.cut_from or unit.key in divided:
         return "its dmem region also covers the other parts of its GPU"
     return None

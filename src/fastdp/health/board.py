@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fastdp.inventory.inventory import Inventory, Snapshot
-from fastdp.inventory.kind import Item, Kind, Unit
+from fastdp.inventory.kind import Item, Kind
 from fastdp.inventory.placement import NOTHING, Skipped, as_seen_by, place, reached_by
 from fastdp.inventory.roster import Roster
+from fastdp.inventory.unit import Unit
 from fastdp.model import Fault, Faults
 from fastdp.settings import Resource
 
@@ -155,7 +156,7 @@ class _List:
                         items = tuple(item for item in items if item.unit is not unit)
                     elif (
                         name == unit.key
-                        or name not in (unit.address, *unit.aliases)
+                        or name not in (unit.address, *unit.hardware.aliases)
                         or found[0].check == "cordon"
                     ):
                         # A unit with a key of its own ignores what another kind says of its GPU.

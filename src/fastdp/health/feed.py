@@ -7,8 +7,9 @@ from time import monotonic
 from fastdp.health.board import Board
 from fastdp.health.table import FaultTable
 from fastdp.inventory.inventory import Snapshot
-from fastdp.inventory.kind import Kind, Unit
+from fastdp.inventory.kind import Kind
 from fastdp.inventory.roster import Roster
+from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Rule
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fastdp.inventory.kind import Unit
+from fastdp.inventory.unit import Unit
 from fastdp.model import Fault, is_lost
 
 

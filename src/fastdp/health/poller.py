@@ -9,7 +9,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from fastdp.health.table import FaultTable
-from fastdp.inventory.kind import Unit
+from fastdp.inventory.capabilities import HasSensors
+from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Readings
 from fastdp.runtime.latency import HEAD_START
 from fastdp.runtime.watchdog import Watched
@@ -61,8 +62,9 @@ class Poller:
         with self._polling:
             known, self._sensors = self._sensors, {}
             for kind, unit in self._ledger.present():
-                key = unit.key, unit.binding
-                self._sensors[key] = known.get(key) or _Sensors(unit, kind.sensors(unit))
+                key = unit.key, unit.hardware.binding
+                if isinstance(kind, HasSensors):
+                    self._sensors[key] = known.get(key) or _Sensors(unit, kind.sensors(unit))
             self._read([s for key, s in self._sensors.items() if everything or key not in known])
 
     def _read(self, wanted: list[_Sensors]) -> None:

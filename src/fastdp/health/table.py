@@ -8,8 +8,9 @@ from functools import partial
 
 from fastdp.health.wedges import Wedges
 from fastdp.inventory import verdicts as rules
-from fastdp.inventory.kind import Kind, Unit
+from fastdp.inventory.kind import Kind
 from fastdp.inventory.roster import Roster
+from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Moment, Readings, Rule, Verdicts
 from fastdp.model import Faults
 from fastdp.settings import HealthConfig
@@ -109,7 +110,7 @@ class FaultTable:
 
     def _knows(self, unit: Unit) -> bool:
         known = self._units.get(unit.key)
-        return known is not None and known.binding == unit.binding
+        return known is not None and known.hardware.binding == unit.hardware.binding
 
     def _recall(self, unit: Unit) -> Verdicts:
         return self._enabled({verdict.fault.check: verdict for verdict in self._wedges.load(unit)})

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from fastdp.host import Host, files
-from fastdp.inventory.kind import Unit
+from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Verdict
 from fastdp.model import Fault
 from fastdp.runtime.logs import WarnOnce
@@ -72,13 +72,15 @@ class Wedges:
 
     def load(self, unit: Unit) -> Sequence[Verdict]:
         record = self._records.get(unit.key)
-        return record.verdicts if record and record.binding == unit.binding else ()
+        return record.verdicts if record and record.binding == unit.hardware.binding else ()
 
     def save(self, unit: Unit, verdicts: Sequence[Verdict]) -> None:
         with self._lock:
             self._heard.add(unit.key)
             self._unsaved.pop(unit.key, None)
-            self._records[unit.key] = self._unsaved[unit.key] = _Record(unit.binding, verdicts)
+            self._records[unit.key] = self._unsaved[unit.key] = _Record(
+                unit.hardware.binding, verdicts
+            )
         self._wake.set()
 
     def run(self) -> None:

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from fastdp.inventory.kind import Item, Unit
+from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Skipped, reached_by
+from fastdp.inventory.unit import Unit
 
 Matches = dict[str, list[str]]
 """The name to cordon each match under, and every name under which a cordon reaches the match."""
@@ -24,14 +25,20 @@ def matching(entries: Sequence[Item | Skipped], text: str) -> Iterator[tuple[str
     for entry in entries:
         unit = entry.unit
         # `fastdp list` shows a set of paths by its first one.
-        names = {unit.key, unit.name, unit.name.partition("+")[0], unit.address, unit.dra_name}
-        names.add(unit.cordon_name)
+        names = {
+            unit.key,
+            unit.name,
+            unit.name.partition("+")[0],
+            unit.address,
+            unit.hardware.dra_name,
+        }
+        names.add(unit.hardware.cordon_name)
         if isinstance(entry, Item):
             names.update(entry.device.ids, entry.dra_names())
         nodes = {name: path for path in unit.paths() for name in (path, os.path.basename(path))}
         nodes.pop(unit.name, None)  # A device's own name wins over that of its node.
         if unit.address and (text in names or gpu_node in map(str.lower, [unit.name, *nodes])):
-            lasting_name = None if unit.address in parents else unit.cordon_name
+            lasting_name = None if unit.address in parents else unit.hardware.cordon_name
             yield lasting_name or unit.address, unit
         elif text in nodes or text in names:
             yield nodes.get(text, unit.name), unit

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from fastdp.inventory.kind import Item, Kind, UnusableDevice
+from fastdp.inventory.kind import Item, Kind
 from fastdp.inventory.placement import Placement, Skipped
+from fastdp.inventory.unit import UnusableDevice
 from fastdp.model import Device
 from fastdp.settings import Resource
 
@@ -34,7 +35,7 @@ def shortfalls(
         if may_be_empty and any(each.name in stocked for each in kin):
             continue
         entries = [entry for entry in placement.entries if entry.kind is kind]
-        reasons = list(kind.shortfalls(resource, [entry.unit for entry in entries]))
+        reasons = list(kind.missing_devices(resource, [entry.unit for entry in entries]))
         if may_be_empty and stocked and not resource.expected:
             # Nobody named it and the node has other devices, so an absent vendor is no news.
             if notable := [each for each in reasons if isinstance(each, UnusableDevice)]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fastdp.inventory.kind import Item, Kind, Part, Skip, Unit
+from fastdp.inventory.kind import Item, Kind
+from fastdp.inventory.unit import Part, Skip, Unit
 from fastdp.model import PRESENCE, Fault
 from fastdp.settings import Resource
 
@@ -72,7 +73,7 @@ def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTH
         for skip, resource in refusals:
             if skip.reserved:
                 _occupy(unit, resource.name, owners)
-        skip = refusals[0][0] if refusals else Skip(unit.unwanted)
+        skip = refusals[0][0] if refusals else Skip(unit.hardware.unwanted)
         return Skipped(unit, kind, skip.reason, skip.warn, [each.name for _, each in refusals])
 
     return Placement([place_one(kind, unit) for kind, unit in units], owners)
@@ -114,7 +115,14 @@ def _conflict(
 def reached_by(unit: Unit, resource: Resource | None = None) -> set[str]:
     """Every name under which a fault or a cordon applies to the unit."""
     extra = [node.host_path for node in resource.extra.nodes] if resource else []
-    return {unit.key, unit.address or unit.name, *unit.aliases, *unit.paths(), *unit.on, *extra}
+    return {
+        unit.key,
+        unit.address or unit.name,
+        *unit.hardware.aliases,
+        *unit.paths(),
+        *unit.on,
+        *extra,
+    }
 
 
 def as_seen_by(unit: Unit, name: str, fault: Fault) -> Fault:

@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Iterable
 
-from fastdp.inventory.kind import Kind, Unit
+from fastdp.inventory.kind import Kind
+from fastdp.inventory.unit import Unit
 from fastdp.model import PRESENCE, Fault, Faults
 
 LINGER = 300.0  # Seconds. The kubelet remembers a plugin that went for the same time.
@@ -52,15 +53,19 @@ class Roster:
 
     def _lingering(self, found: dict[str, Unit], now: float) -> dict[str, Unit]:
         """The units that are lost, but whose time is not up and whose name no other has taken."""
-        taken = {unit.name for unit in found.values() if not unit.defect}
+        taken = {unit.name for unit in found.values() if not unit.hardware.defect}
         lingering = {}
         for key, old in self.listed.items():
             new = found.get(key)
-            if old.defect or (new and not new.defect):
+            if old.hardware.defect or (new and not new.hardware.defect):
                 continue
-            if not new and (whole := found.get(old.cut_from or "")) and not whole.defect:
+            if (
+                not new
+                and (whole := found.get(old.hardware.cut_from or ""))
+                and not whole.hardware.defect
+            ):
                 continue  # The operator has divided the hardware another way.
-            self.lose(key, (new and new.defect) or f"{old.name} was removed", now)
+            self.lose(key, (new and new.hardware.defect) or f"{old.name} was removed", now)
             if now < self._expiry[key] and old.name not in taken:
                 lingering[key] = old
         return lingering

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from fastdp.host.follow import Follower
 from fastdp.host.gpunodes import GpuNodes
 from fastdp.inventory import limits
-from fastdp.inventory.kind import Facts, Kind, Part, Reporter, Unit
+from fastdp.inventory.kind import Kind, Reporter
+from fastdp.inventory.unit import Facts, Part, Unit
 from fastdp.model import Error
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource

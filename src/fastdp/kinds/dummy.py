@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fastdp.host.files import read_bytes
 from fastdp.inventory import limits
-from fastdp.inventory.kind import Kind, Unit
+from fastdp.inventory.kind import Kind
+from fastdp.inventory.unit import Unit
 from fastdp.model import Device, Error, share_ids
 from fastdp.parsing import values
 from fastdp.settings import Config, Resource
@@ -43,7 +44,7 @@ class Dummy(Kind):
             for device in read(resource.source.path, resource.shares)
         ]
 
-    def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> list[str]:
+    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> list[str]:
         is_empty = all(unit.resource != resource.name for unit in units)
         return [f"{resource.source.path} lists none"] if is_empty else []
 

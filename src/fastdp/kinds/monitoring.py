@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fastdp.host.follow import RESCAN_PERIOD
+from fastdp.inventory.capabilities import (
+    AddsEdits,
+)
 from fastdp.inventory.inventory import Snapshot
-from fastdp.inventory.kind import Item, Kind, Reporter, Unit
+from fastdp.inventory.kind import Item, Kind, Reporter
+from fastdp.inventory.unit import Unit
 from fastdp.model import ContainerEdits, Device, Node
 from fastdp.parsing.values import INTEL
 from fastdp.runtime.latency import HEAD_START
@@ -17,7 +21,7 @@ from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
 
-class Monitoring(Kind):
+class Monitoring(Kind, AddsEdits):
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         self._snapshots: Callable[[], Sequence[Snapshot]] = list
@@ -38,7 +42,7 @@ class Monitoring(Kind):
         self._snapshots = to.follow(worker.wake)
         return worker
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits:
+    def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits:
         """Each GPU's nodes, healthy or not, and those of its management engine."""
         host, gpus = self.config.host, self._present(resource)
         # Intel's pod does not mount /dev/mei*, so the names come from sysfs.

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fastdp.host import pci
 from fastdp.host.follow import Follower
-from fastdp.inventory.kind import Facts, Kind, Part, Reporter, Skip, Unit
+from fastdp.inventory.kind import HardwareKind, Reporter
+from fastdp.inventory.unit import Facts, Hardware, Part, Skip, Unit
 from fastdp.model import Device, Node
 from fastdp.parsing import values
 from fastdp.parsing.names import dns_label
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _CONTROL_NODE = "/dev/vfio/vfio"
 _NO_IOMMU = "it is in no IOMMU group: turn the IOMMU on"
+_NOT_A_GPU = "not a GPU or an accelerator, and no resource names it"
 # These drivers do no DMA, so the kernel lets a group be used while they hold some of it.
 _HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
 
@@ -47,8 +49,7 @@ class Selector(NamedTuple):
         )
 
 
-class Vfio(Kind):
-    is_hardware = True
+class Vfio(HardwareKind):
     sits_on = ("drm",)  # The PF of a VF usually stays with its DRM driver.
 
     @staticmethod
@@ -102,8 +103,8 @@ class Vfio(Kind):
             return Skip(_NO_IOMMU, warn=True)
         if not _is_bound(member):
             return Skip(_not_bound(member))
-        if unit.defect:
-            return Skip(unit.defect, reserved=True, warn=True)
+        if unit.hardware.defect:
+            return Skip(unit.hardware.defect, reserved=True, warn=True)
         paths = map(self.config.host.reported_path, (_CONTROL_NODE, *unit.nodes))
         return Device(
             unit.name,
@@ -114,7 +115,7 @@ class Vfio(Kind):
             numa_node=member.numa_node,
         )
 
-    def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> Iterator[str]:
+    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterator[str]:
         selector: Selector = resource.source
         known = {member.address for unit in units for member in unit.detail}
         functions = pci.functions(self.config.host.sys)
@@ -148,31 +149,33 @@ class Vfio(Kind):
         host, first = self.config.host, members[0]
         if (group := first.iommu_group) is None:
             address = first.address
-            return Unit(_key(address), address, members, address=address, defect=_NO_IOMMU)
+            return Unit(
+                _key(address), address, members, hardware=Hardware(address, defect=_NO_IOMMU)
+            )
         node, owner = f"/dev/vfio/{group}", 0
         with contextlib.suppress(FileNotFoundError):
             owner = os.stat(host.local_path(node)).st_gid
+        hardware = Hardware(
+            address=first.address,
+            dra_name=f"vfio-{dns_label(first.address)}",
+            # These are not in `on`, or a member that has just left its DRM driver would be a fault.
+            aliases=tuple(member.address for member in members[1:]),
+            pci_path=first.ancestry,
+            defect=self._defect(members, node),
+            group=owner,
+        )
+        if not first.is_accelerator:
+            hardware = hardware._replace(unwanted=_NOT_A_GPU)
         return Unit(
             key=_key(group),
             name=f"group{group}",
             detail=members,
-            address=first.address,
             nodes=(node,),
             on=tuple(sorted({member.pf for member in members if member.pf})),
-            # These are not in `on`, or a member that has just left its DRM driver would be a fault.
-            aliases=tuple(member.address for member in members[1:]),
             # It does not occupy its addresses. The kernel gives a device to one driver at a time,
             # and a card that has just left its DRM driver is still listed there as lost.
             occupies=(Part.of_node(node, host),),
-            pci_path=first.ancestry,
-            defect=self._defect(members, node),
-            dra_name=f"vfio-{dns_label(first.address)}",
-            group=owner,
-            unwanted=(
-                "no resource selects it"
-                if first.is_accelerator
-                else "not a GPU or an accelerator, and no resource names it"
-            ),
+            hardware=hardware,
         )
 
     def _defect(self, members: Members, node: str) -> str | None:

@@ -76,7 +76,7 @@ class View:
                 "driver": facts.driver,
                 "vram_bytes": facts.memory,
                 "numa_node": item.device.numa_node,
-                "pci_path": unit.address and list(unit.pci_path),
+                "pci_path": unit.address and list(unit.hardware.pci_path),
                 "healthy": not faults,
                 "faults": list(map(fault_record, faults)),
                 "shares": len(item.device.ids),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fastdp.host import Host
 from fastdp.host.devscan import Card
-from fastdp.inventory.kind import Facts
+from fastdp.inventory.unit import Facts
 from fastdp.kinds.drm.vram import Vram
 from fastdp.parsing.values import INTEL
 

@@ -8,7 +8,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fastdp.host.devscan import Tree
-from fastdp.inventory.kind import Facts, Item, Kind, Reporter, Skip, Unit
+from fastdp.inventory.capabilities import (
+    AddsEdits,
+    AddsResources,
+    HasSensors,
+    KeepsFiles,
+    MeasuresUsage,
+)
+from fastdp.inventory.kind import HardwareKind, Item, Reporter
+from fastdp.inventory.unit import Facts, Skip, Unit
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.drm import missing, selection, units
 from fastdp.kinds.drm.scanner import Scanner
@@ -24,16 +32,14 @@ if TYPE_CHECKING:
     from fastdp.parsing.document import Value
 
 
-class Drm(Kind):
-    is_hardware = True
+class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, MeasuresUsage):
     options = ("shares", "memory")
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
-        self._host, self.keeps_files = config.host, config.bypath == "links"
+        self._host = config.host
         self._links: LinkFolders | None = None
         self._scanner: Scanner | None = None
-        self.adds_resources = config.resource_naming == "mixed"
         self._modes: set[str] = set()
         # What each resource has had.
         self._addresses: defaultdict[str, set[str]] = defaultdict(set)
@@ -52,7 +58,7 @@ class Drm(Kind):
         return found
 
     def watch(self, resources: Sequence[Resource], to: Reporter) -> Worker:
-        if self.keeps_files:
+        if self.config.bypath == "links":
             from fastdp.kinds.drm.bypath import LinkFolders
 
             self._links = LinkFolders(self.config.state_dir)
@@ -61,7 +67,7 @@ class Drm(Kind):
 
     def expand(self, resource: Resource, units: Sequence[Unit]) -> list[Resource]:
         """With AMD's mixed naming, each partition mode has a resource, like amd.com/cpx_nps4."""
-        if not self.adds_resources or resource.name != selection.AMD_RESOURCE:
+        if self.config.resource_naming != "mixed" or resource.name != selection.AMD_RESOURCE:
             return [resource]
         # A mode's resource stays when its last GPU leaves it, so that its capacity drops at once.
         self._modes |= {selection.mode(unit.detail) for unit in units}
@@ -82,13 +88,13 @@ class Drm(Kind):
             return None
         if objection := selection.objection(card, selector, resource.name):
             return objection
-        if unit.defect:
-            return Skip(unit.defect, reserved=True)
+        if unit.hardware.defect:
+            return Skip(unit.hardware.defect, reserved=True)
         if self.config.resource_naming == "single" and resource.name == selection.AMD_RESOURCE:
             objection = selection.differing_modes(card)
         return objection or units.to_device(card, resource, self.config)
 
-    def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
         return missing.explain(resource.source, [unit.detail for unit in units], self._host)
 
     def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
@@ -105,7 +111,7 @@ class Drm(Kind):
             memory=partition.memory if partition.is_divided else facts.memory,
         )
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
+    def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
         host, cards = self._host, [item.unit.detail for item in items]
         nodes, mounts = [], []
         if any(card.is_amd for card in cards) and os.path.exists(f"{host.dev}/kfd"):

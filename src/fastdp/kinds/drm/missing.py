@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fastdp.host import Host, pci
 from fastdp.host.devscan import Card
-from fastdp.inventory.kind import UnusableDevice
+from fastdp.inventory.unit import UnusableDevice
 from fastdp.kinds.drm.selection import Selector, matches
 from fastdp.parsing import values
 

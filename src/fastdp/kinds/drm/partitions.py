@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from fastdp.host.devscan import Card, Partition
-from fastdp.inventory.kind import Part, Unit
+from fastdp.inventory.unit import Part, Unit
 from fastdp.kinds.drm.kfd import MODE_FILE, KfdNode, Layout, LayoutReader, binding, is_divided
 from fastdp.settings import Config
 
@@ -71,14 +71,14 @@ class Partitions:
     def _other(self, unit: Unit, unread: set[str]) -> Unit:
         """A card that is no known partition. If it may be one, this says why it is not offered."""
         if unit.key in unread or (unread and unit.detail.is_xcp):
-            return unit._replace(defect=unit.defect or _UNREAD, unwanted=_UNREAD)
+            return unit.with_hardware(defect=unit.hardware.defect or _UNREAD, unwanted=_UNREAD)
         if not unit.detail.is_xcp:
             return unit
         if self._layout.closed:
-            return unit._replace(unwanted="perhaps a partition, but KFD's topology is closed")
+            return unit.with_hardware(unwanted="perhaps a partition, but KFD's topology is closed")
         if self._layout.is_absent:
-            return unit._replace(unwanted="perhaps a partition, but KFD's topology is absent")
-        return unit._replace(unwanted="a spare partition, which the GPU's mode does not use")
+            return unit.with_hardware(unwanted="perhaps a partition, but KFD's topology is absent")
+        return unit.with_hardware(unwanted="a spare partition, which the GPU's mode does not use")
 
 
 def _partitions(units: Sequence[Unit], layout: Layout, *, by_mode: bool) -> dict[str, Unit]:
@@ -110,13 +110,13 @@ def _partitions(units: Sequence[Unit], layout: Layout, *, by_mode: bool) -> dict
         if node and card.is_xcp:
             # The driver numbers amdgpu_xcp_N in the order in which the GPUs bind.
             lasting_name = f"{gpu.address}-{node.position}"
-            found[unit.key] = found[unit.key]._replace(
+            on_its_gpu = found[unit.key]._replace(on=(gpu.key, *gpu.on))
+            found[unit.key] = on_its_gpu.with_hardware(
                 aliases=(lasting_name,),
                 cordon_name=lasting_name,
-                on=(gpu.key, *gpu.on),
-                pci_path=gpu.pci_path,
-                unwanted=gpu.unwanted,
-                dra_name=f"{gpu.dra_name}-{node.position}",
+                pci_path=gpu.hardware.pci_path,
+                unwanted=gpu.hardware.unwanted,
+                dra_name=f"{gpu.hardware.dra_name}-{node.position}",
             )
     return _linked(found, known)
 
@@ -136,6 +136,8 @@ def _linked(units: dict[str, Unit], nodes: Mapping[str, KfdNode]) -> dict[str, U
         return _XGMI * ((a.address, b.address) in xgmi) + _SAME_NUMA_NODE * same_node
 
     return {
-        key: unit._replace(links=tuple((k, score(gpus[key], gpus[k])) for k in gpus if k != key))
+        key: unit.with_hardware(
+            links=tuple((k, score(gpus[key], gpus[k])) for k in gpus if k != key)
+        )
         for key, unit in units.items()
     }

@@ -13,7 +13,8 @@ from fastdp.host.devscan import CREATED, DELETED, MISSED, REMOVED, SIGNALS, UEVE
 from fastdp.host.eventloop import EventLoop
 from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.host.watch import POLL_PERIOD, Watcher
-from fastdp.inventory.kind import Reporter, Unit
+from fastdp.inventory.kind import Reporter
+from fastdp.inventory.unit import Unit
 from fastdp.kinds.drm.units import to_unit
 from fastdp.model import Error
 from fastdp.runtime.logs import WarnOnce
@@ -119,7 +120,7 @@ class Scanner(EventLoop):
             unit = self._present.get(card.address)
             if not unit or unit.detail != card:
                 unit = to_unit(card, self._host, _defect(card, self._whole.get(card.address)))
-            if not unit.defect:
+            if not unit.hardware.defect:
                 self._whole[card.address] = card
             units[card.address] = unit
         return units

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from fastdp.host.devscan import Card
-from fastdp.inventory.kind import Skip
+from fastdp.inventory.unit import Skip
 from fastdp.model import Error
 from fastdp.parsing import values
 from fastdp.settings import Defaults

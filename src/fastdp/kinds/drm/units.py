@@ -4,7 +4,7 @@ import re
 
 from fastdp.host import Host, gpunodes
 from fastdp.host.devscan import Card, CardNode
-from fastdp.inventory.kind import Part, Unit
+from fastdp.inventory.unit import Hardware, Part, Unit
 from fastdp.kinds.drm.selection import unusual
 from fastdp.model import Device, Mount, Node, share_ids
 from fastdp.parsing.names import dns_label, unique_label
@@ -16,25 +16,28 @@ RENDER_NODES = "FASTDP_RENDER_NODES"
 def to_unit(card: Card, host: Host, defect: str | None = None) -> Unit:
     """Its key and DRA name come from its address, which stays when the cards are renumbered."""
     address, is_pci = card.address, card.device_id is not None
-    return Unit(
-        key=address,
-        name=card.name,
-        detail=card,
+    hardware = Hardware(
         address=address,
-        nodes=tuple(f"/dev/{card.folder}/{node.name}" for node in card.nodes),
-        on=gpunodes.parents(card, host),
-        occupies=(Part(address),),
-        pci_path=card.ancestry,
-        # Binding the driver again creates the nodes again.
-        binding=next((node.birth for node in card.nodes if node.present), ()),
-        defect=defect,
         dra_name=(
             f"{dns_label(address)}-0x{card.device_id:04x}"
             if is_pci
             else unique_label(address, address)
         ),
+        pci_path=card.ancestry,
+        # Binding the driver again creates the nodes again.
+        binding=next((node.birth for node in card.nodes if node.present), ()),
+        defect=defect,
         group=card.nodes[-1].group,
         unwanted=unusual(card) or f"no resource selects it (driver {card.driver})",
+    )
+    return Unit(
+        key=address,
+        name=card.name,
+        detail=card,
+        nodes=tuple(f"/dev/{card.folder}/{node.name}" for node in card.nodes),
+        on=gpunodes.parents(card, host),
+        occupies=(Part(address),),
+        hardware=hardware,
     )
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from fastdp.host import Host
 from fastdp.host.files import peek
-from fastdp.inventory.kind import Facts, Item
+from fastdp.inventory.kind import Item
+from fastdp.inventory.unit import Facts
 from fastdp.kinds.nvml import selection
 from fastdp.kinds.nvml.records import Gpu, Member
 from fastdp.parsing import names, values

@@ -8,7 +8,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fastdp.host import pci
-from fastdp.inventory.kind import Facts, Item, Kind, Reporter, Skip, Unit, UnusableDevice
+from fastdp.inventory.capabilities import (
+    AddsEdits,
+    AddsResources,
+    HasSensors,
+    LabelsNode,
+    MeasuresUsage,
+    ValidatesRequests,
+)
+from fastdp.inventory.kind import HardwareKind, Item, Reporter
+from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvml import facts, options, selection, units, xids
 from fastdp.kinds.nvml.calls import Call
@@ -30,9 +39,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Nvidia(Kind):
-    is_hardware = True
-    adds_resources = True
+class Nvidia(
+    HardwareKind, AddsResources, AddsEdits, ValidatesRequests, HasSensors, LabelsNode, MeasuresUsage
+):
     options = ("shares", "memory")
 
     def __init__(self, name: str, config: Config) -> None:
@@ -95,14 +104,14 @@ class Nvidia(Kind):
             return skip
         if selection.resource_name(member, source) != resource.name:
             return None
-        if unit.defect:
-            return Skip(unit.defect, reserved=True, warn=True)
+        if unit.hardware.defect:
+            return Skip(unit.hardware.defect, reserved=True, warn=True)
         entry = selection.sharing(member, source)
         replicas = entry.replicas if entry else resource.shares
         config = self.config.for_resource(resource)
         return units.to_device(unit, resource.name, replicas, source.options, config)
 
-    def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
         if self._driver.problem:
             yield "NVML is not working"  # The tracker has logged why.
         elif resource.name == resource.source.name:
@@ -122,13 +131,12 @@ class Nvidia(Kind):
     def describe(self, unit: Unit) -> Facts:
         return facts.describe(unit.detail)
 
-    def objection(self, resource: Resource, ids: Sequence[str]) -> str | None:
+    def validate_request(self, resource: Resource, ids: Sequence[str]) -> None:
         shared = any("::" in each for each in ids)
         if shared and len(ids) > 1 and resource.source.options.fail_requests_greater_than_one:
-            return f"it asks for {len(ids)} shares, and failRequestsGreaterThanOne allows one"
-        return None
+            raise Error(f"it asks for {len(ids)} shares, and failRequestsGreaterThanOne allows one")
 
-    def grant(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
+    def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
         if units.passes_nodes(resource.source.options, self.config.for_resource(resource)):
             return units.control_nodes(self._dev(), self.config.host)
         return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fastdp.inventory.kind import Skip
+from fastdp.inventory.unit import Skip
 from fastdp.kinds.nvml.options import Options, Sharing, given
 from fastdp.kinds.nvml.records import Member
 from fastdp.model import Error

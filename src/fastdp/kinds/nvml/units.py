@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastdp.host import Host
-from fastdp.inventory.kind import Part, Unit
+from fastdp.inventory.unit import Hardware, Part, Unit
 from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Gpu, Member
 from fastdp.model import ContainerEdits, Device, Mount, Node
@@ -36,33 +36,35 @@ def to_units(gpus: Sequence[Gpu], dev: DevFolder, host: Host) -> Iterator[Unit]:
     uniform = len(profiles) == 1 and all(gpu.mig_enabled for gpu in gpus)
     for gpu in gpus:
         path, present = f"/dev/{gpu.node}", os.path.exists(f"{dev.local}/{gpu.node}")
-        whole = Unit(
-            key=gpu.uuid,
-            name=gpu.node,
-            detail=Member(gpu, None, uniform, dev.reported),
+        hardware = Hardware(
             address=gpu.address,
-            nodes=(path,),
-            on=tuple(each.uuid for each in gpu.slices),  # Whoever has it whole has them all.
-            occupies=(Part(gpu.address), Part.of_node(path, host)),
+            dra_name=dns_label(gpu.uuid),
             pci_path=gpu.pci_path,
             links=_links(gpu, gpus) if any(each.nvlinks for each in gpus) else (),
             binding=gpu.binding,
             defect=None if present else f"{gpu.node} is missing from {dev.reported}",
-            dra_name=dns_label(gpu.uuid),
+        )
+        whole = Unit(
+            key=gpu.uuid,
+            name=gpu.node,
+            detail=Member(gpu, None, uniform, dev.reported),
+            nodes=(path,),
+            on=tuple(each.uuid for each in gpu.slices),  # Whoever has it whole has them all.
+            occupies=(Part(gpu.address), Part.of_node(path, host)),
+            hardware=hardware,
         )
         yield whole
         for each in gpu.slices:
-            yield whole._replace(
+            yield Unit(
                 key=each.uuid,
                 name=gpu.slice_name(each),
                 detail=Member(gpu, each, uniform, dev.reported),
-                address=None,
                 nodes=tuple(f"/dev/{node}" for node in each.capabilities),
                 on=(gpu.uuid, gpu.address),
-                cut_from=gpu.uuid,
                 occupies=tuple(part._replace(piece=each.uuid) for part in whole.occupies),
-                links=(),
-                dra_name=dns_label(each.uuid),
+                hardware=hardware._replace(
+                    address=None, dra_name=dns_label(each.uuid), cut_from=gpu.uuid, links=()
+                ),
             )
 
 

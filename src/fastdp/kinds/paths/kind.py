@@ -11,7 +11,8 @@ from time import monotonic
 from fastdp.host import Host
 from fastdp.host.follow import Follower
 from fastdp.host.gpunodes import GpuNodes
-from fastdp.inventory.kind import Facts, Kind, Reporter, Unit
+from fastdp.inventory.kind import Kind, Reporter
+from fastdp.inventory.unit import Facts, Unit
 from fastdp.kinds.paths import groups, match
 from fastdp.kinds.paths.units import MAX_IDS, to_unit
 from fastdp.model import Error
@@ -47,7 +48,7 @@ class Paths(Kind):
         tracker = _Tracker(resources, self.config.host, to)
         return Follower(lambda: self.paths(resources), tracker.refresh, on_delete=tracker.lose)
 
-    def shortfalls(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
         is_empty = all(unit.resource != resource.name for unit in units)
         for group in resource.source:
             yield from match.absent(group, self.config.host, is_empty=is_empty)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fastdp.host import Host
 from fastdp.host.gpunodes import GpuNodes
 from fastdp.inventory import limits
-from fastdp.inventory.kind import Part, Unit
+from fastdp.inventory.unit import Part, Unit
 from fastdp.kinds.paths.groups import PathSpec
 from fastdp.kinds.paths.match import Members
 from fastdp.model import Device, Mount, Node
