@@ -9,15 +9,15 @@ from pathlib import Path
 from time import perf_counter
 
 import pytest
+from fastdp.health.board import Board
+from fastdp.inventory.inventory import Inventory
+from fastdp.inventory.roster import Roster
 
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.config.commandline import to_config
 from fastdp.config.flags import Flags
 from fastdp.deviceplugin import policies
 from fastdp.deviceplugin.catalog import Catalog
-from fastdp.health.board import Board
-from fastdp.inventory.inventory import Inventory
-from fastdp.inventory.roster import Roster
 from fastdp.kinds.drm.kind import Drm
 from fastdp.settings import POLICIES
 from fastdp.testing import FakeTree, Kubelet

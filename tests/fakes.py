@@ -15,6 +15,8 @@ from fastdp.api import podresources_pb2 as pb
 from fastdp.api import rpc
 from fastdp.testing import Claim
 
+FIRST, SECOND = "0000-03-00-0-0x56a0", "0000-04-00-0-0x56a0"
+
 _HANGING_DISK = """
 import errno, os, sys, time
 from fastdp.cli import main
@@ -55,7 +57,9 @@ class PodResources:
         self.pods[pod] = pb.PodResources(name=pod, namespace="team", containers=[container])
 
     def hold_claim(self, pod, claim, *devices):
-        resources = [pb.ClaimResource(device_name=device) for device in devices]
+        resources = [
+            pb.ClaimResource(driver_name="gpu.intel.com", device_name=device) for device in devices
+        ]
         held = pb.DynamicResource(claim_name=claim, claim_resources=resources)
         container = pb.ContainerResources(name="main", dynamic_resources=[held])
         self.pods[pod] = pb.PodResources(name=pod, namespace="team", containers=[container])
@@ -249,6 +253,15 @@ class ApiServer:
         if method == "PATCH":
             self.objects[path]["metadata"]["labels"] = body["metadata"]["labels"]
         return 200, self.objects.pop(path) if method == "DELETE" else self.objects[path]
+
+
+def published(api):
+    """The devices by name, or None while the pool is incomplete."""
+    specs = [each["spec"] for each in api.slices()]
+    pools = {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs}
+    if [count for _, count in pools] in ([], [len(specs)]):
+        return api.devices()
+    return None
 
 
 def _fields(resource_slice):

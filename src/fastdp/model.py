@@ -116,6 +116,8 @@ class Fault(NamedTuple):
 Faults = Mapping[str, tuple[Fault, ...]]
 """Has entries only for what is unhealthy."""
 
+NO_FAULTS: Faults = {}
+
 PRESENCE = "presence"
 """The check that fails when a device has vanished."""
 
@@ -133,7 +135,7 @@ class Pod(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return f"{self.namespace}/{self.name}" if self.namespace else f"the pod {self.name}"
 
 
 class Refusal(NamedTuple):
@@ -141,21 +143,12 @@ class Refusal(NamedTuple):
 
     reason: str
     since: float  # Unix time
-    pods: Sequence[Pod] = ()  # Those that hold what it would move.
 
 
 class Container(NamedTuple):
     namespace: str
     pod: str
     container: str
-
-
-class Held(NamedTuple):
-    """What the kubelet says that a container holds."""
-
-    container: Container
-    ids: dict[str, list[str]]  # By resource.
-    claims: dict[str, set[str]]  # The DRA devices of each claim, by the claim's name.
 
 
 class Use(NamedTuple):
@@ -176,20 +169,6 @@ class Sample(NamedTuple):
     time: float  # By the monotonic clock.
     uses: Sequence[Use]
     container_ids: Mapping[Container, Set[str]]  # The runtime's, for those with a live process.
-
-
-class Share(NamedTuple):
-    """What a DRA claim holds of a device."""
-
-    device: str
-    dra_device: str
-    namespace: str
-    claim: str
-    part: float  # 0 for admin access.
-    memory: int | None
-    key: tuple[str, int]  # The claim's UID and the share's place in it.
-    pods: Sequence[tuple[str, str]]  # The UID and name of each pod that the claim is reserved for.
-    pods_are_stale: bool = False  # The API server did not say, when it was last asked.
 
 
 class ContainerEdits(NamedTuple):

@@ -122,7 +122,6 @@ class DraConfig(NamedTuple):
     driver: str | None  # None means each resource's domain.
     share: bool
     evict: bool
-    cdi: Cdi
 
 
 class NvidiaConfig(NamedTuple):
@@ -144,7 +143,8 @@ class Config(NamedTuple):
     health: HealthConfig
     state_dir: str  # Empty for a library user who passes no flags.
     bypath: str
-    cdi: Cdi | None  # For the device plugin API only.
+    specs: Cdi
+    cdi: Cdi | None  # The same, if the device plugin API uses them too.
     dra: DraConfig | None  # See `for_resource`, since a resource can choose its API.
     observe: ObserveConfig
     cluster: ClusterConfig
@@ -167,6 +167,10 @@ class Config(NamedTuple):
         if len(name := self.dra.driver or resource.name.partition("/")[0]) > 63:
             raise Error(f"{name} is too long for a DRA driver's name: pass --dra-driver")
         return name
+
+    def plugin(self, resource: Resource) -> str:
+        """The name under which the kubelet knows the resource's devices."""
+        return self.dra_driver(resource) or resource.name
 
     def with_auto(self, named: Sequence[Resource]) -> tuple[Resource, ...]:
         """The resources of --auto come last, so they get only what the others leave."""

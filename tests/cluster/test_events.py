@@ -9,6 +9,10 @@ from fastdp.cluster import events
 from fastdp.cluster.api import Api
 from fastdp.cluster.condition import HEARTBEAT, Condition
 from fastdp.cluster.events import Event, Recorder
+from fastdp.daemon.servers import Servers
+from fastdp.health.changelog import ChangeLog
+from fastdp.health.counters import Counters
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Pod
 
 from harness import I915, healthy, run, until
@@ -114,9 +118,13 @@ def test_the_condition_is_kept_while_an_update_is_stalled(node, api):
 
 
 def test_a_restart_does_not_let_the_heartbeat_grow_old(api):
-    assert Condition(Api(str(api.kubeconfig)), "n1", list).sync() == HEARTBEAT
+    def restarted():
+        servers, changes = Servers(Snapshot, None), ChangeLog(Counters())
+        return Condition(Api(str(api.kubeconfig)), "n1", Snapshot, changes, servers)
+
+    assert restarted().sync() == HEARTBEAT
     condition(api)["lastHeartbeatTime"] = events.timestamp(time.time() - 100)
-    assert Condition(Api(str(api.kubeconfig)), "n1", list).sync() <= HEARTBEAT - 100
+    assert restarted().sync() <= HEARTBEAT - 100
     assert len(api.writes()) == 1
 
 

@@ -29,35 +29,21 @@ def test_the_first_entry_that_matches_is_served_and_labels_are_followed(node, ap
     assert node.listing("--config", node.configure(POOLS))["/dev/kvm"]["resource"] == KVM
 
 
-def test_a_label_cannot_take_a_share_from_a_pod(node, api, pod_resources):
+@pytest.mark.parametrize("while_down", [False, True])
+def test_a_label_cannot_take_a_share_from_a_pod(node, api, pod_resources, while_down):
     node.tree.plug()
     api.edit_node(labels={"pool": "shared"})
-    flags = *api.flags, "--config", node.configure(POOLS), "--allocation-check-period", "100ms"
-    daemon = node.start(*flags)
-    node.kubelet.wait_for(I915, healthy("card0-0", "card0-1"))
     pod_resources.hold("job", I915, "card0-1")
+    daemon = node.start(*(flags := [*api.flags, "--config", node.configure(POOLS)]))
+    until(lambda: "team/job" in run("status", *node.flags()).stdout)
+    if while_down:
+        daemon.stop()
     api.edit_node(labels={})
-    daemon.wait_for_log("the node's new labels: this edit would lower the shares of card0")
-    until(lambda: list(node.tree.root.glob("state/refused-v1/*.json")))
-    daemon.stop()
-    node.start(*flags).wait_for_log("held by team/job")
-    assert all(len(each.health) == 2 for each in node.kubelet.lists(I915))
+    daemon = node.start(*flags) if while_down else daemon
+    daemon.wait_for_log("it waits for team/job")
+    node.kubelet.wait_for(I915, healthy("card0-1"))
     pod_resources.pods.clear()
     node.kubelet.wait_for(I915, healthy("card0-0"))
-
-
-def test_a_label_that_changed_while_we_were_down_is_checked_too(node, api, pod_resources):
-    node.tree.plug()
-    api.edit_node(labels={"pool": "shared"})
-    daemon = node.start(
-        *(flags := [*api.flags, "--node-cordons", "--config", node.configure(POOLS)])
-    )
-    until((node.tree.root / "state/node-v1/labels.json").exists)
-    pod_resources.hold("job", I915, "card0-1")
-    daemon.stop()
-    api.edit_node(labels={})
-    node.start(*flags).wait_for_log("held by team/job")
-    node.kubelet.wait_for(I915, healthy("card0-0", "card0-1"))
 
 
 @pytest.mark.parametrize("down", [False, True])
@@ -134,9 +120,11 @@ def test_each_resource_chooses_its_api_and_can_change_it_when_free(node, api, po
     driver.prepare(claim)
 
     node.configure(both("device-plugin"))
-    daemon.wait_for_log("would move card0 to the device plugin API")
+    daemon.wait_for_log("the claim team/job")
     driver.unprepare(claim)
-    assert node.kubelet.allocate(I915, node.kubelet.wait_for(I915).healthy).nodes
+    assert node.kubelet.allocate(
+        I915, node.kubelet.wait_for(I915, healthy("card0-0")).healthy
+    ).nodes
     until(lambda: not published(api))
 
     node.configure(both("dra"))

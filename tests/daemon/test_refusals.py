@@ -1,14 +1,12 @@
-"""A refused edit is loud, waits for the pod in its way, and stays refused through a restart."""
+"""An invalid edit is loud, and stays refused through a restart."""
 
 import json
-import signal
 
 import pytest
 
 from harness import Queried, healthy, refusal, run, until
 
 A, B = "a.io/a", "a.io/b"
-QUICKLY = "--allocation-check-period", "100ms"
 
 
 def config(node, name=A, shares=2):
@@ -28,80 +26,19 @@ def gpu(node):
     return node.tree.plug()
 
 
-def test_a_free_device_moves_and_a_free_share_goes(node, pod_resources):
-    node.start("--config", config(node, shares=3))
-    node.kubelet.wait_for(A)
-    pod_resources.hold("job", A, "card0-0")
-    config(node, shares=1)
-    node.kubelet.wait_for(A, healthy("card0-0"))
-    pod_resources.pods.clear()
-    config(node, B)
-    node.kubelet.wait_for(B, healthy("card0-0", "card0-1"))
-
-
-def test_it_shows_everywhere_until_the_pod_has_gone(node, api, pod_resources):
-    queried = Queried(node, *api.flags, *QUICKLY, "--events", "--config", config(node))
+def test_it_shows_everywhere_until_it_is_mended(node, api):
+    queried = Queried(node, *api.flags, "--events", "--config", config(node))
     assert queried.metric("config_refused") == [0]
-    api.add_pod("job")
-    pod_resources.hold("job", A, "card0-1")
-    config(node, B)
-    (event,) = until(lambda: api.events("job", "ConfigRefused"))
-    assert f"move card0 from {A} to {B}, and it is held by team/job" in event["message"]
-    assert api.events(reason="ConfigRefused")[0]["count"] == 1
+    config(node, shares=0)
+    (event,) = until(lambda: api.events(reason="ConfigRefused"))
+    assert ("config.yaml:1: '0'" in event["message"], event["count"]) == (True, 1)
     assert queried.metric("config_refused") == [1]
     assert run("status", *node.flags()).stdout.startswith("A config edit is refused, since ")
-
-    pod_resources.pods.clear()
+    config(node, B)
     node.kubelet.wait_for(B)
     until(lambda: queried.metric("config_refused") == [0])
     assert status(node)["refused_edit"] is None
     assert stored(node) == []
-
-
-@pytest.mark.parametrize("withdrawn_first", [False, True])
-def test_a_restart_does_not_apply_it(node, pod_resources, withdrawn_first):
-    daemon = node.start("--config", path := config(node))
-    node.kubelet.wait_for(A)
-    pod_resources.hold("job", A, "card0-0")
-    if withdrawn_first:
-        node.configure("resources: {name: a.io/a, drm: {driver: xe}}")
-        node.kubelet.wait_for(A, healthy())
-    config(node, B)
-    until(lambda: stored(node))
-    daemon.stop(signal.SIGKILL)
-
-    node.start("--config", path, *QUICKLY).wait_for_log("held by team/job")
-    node.kubelet.wait_for(A, healthy(*[] if withdrawn_first else ["card0-0", "card0-1"]))
-    until(lambda: status(node)["refused_edit"])
-    assert node.kubelet.lists(B) == []
-    pod_resources.pods.clear()
-    node.kubelet.wait_for(B)
-
-
-def test_it_stays_refused_while_the_device_is_absent_at_a_restart(node, gpu, pod_resources):
-    daemon = node.start("--config", path := config(node))
-    node.kubelet.wait_for(A)
-    pod_resources.hold("job", A, "card0-0")
-    config(node, B)
-    until(lambda: stored(node))
-    daemon.stop()
-    node.tree.unplug(gpu)
-    node.start("--config", path).wait_for_log("held by team/job")
-    node.tree.plug(gpu.address, card=0)
-    node.kubelet.wait_for(A, healthy("card0-0", "card0-1"))
-    assert node.kubelet.lists(B) == []
-
-
-def test_where_nobody_can_say_a_restart_applies_it_aloud(node):
-    daemon = node.start("--config", path := config(node))
-    node.kubelet.wait_for(A)
-    config(node, B)
-    daemon.wait_for_log("a pod may hold it: drain and restart")
-    until(lambda: stored(node))
-    daemon.stop()
-    node.start("--config", path).wait_for_log("applied a config that was refused before this start")
-    node.kubelet.wait_for(B)
-    until(lambda: not stored(node))
 
 
 @pytest.mark.parametrize("data", [b"# caf\xe9", b"#" * 300_000], ids=["latin-1", "too large"])

@@ -29,8 +29,8 @@ def test_resources_come_and_go_without_disturbing_others(node, daemon):
     node.configure(resources(SECOND, FIRST))
     node.kubelet.wait_for(B, listed({"card1-0": True}))
     node.configure(resources(FIRST))
-    daemon.wait_for_log("applied", 2)
-    assert len(node.sockets()) == 1
+    until(lambda: len(node.sockets()) == 1)
+    assert node.kubelet.lists(B)[-1].health == {}  # Or the node would keep its capacity.
     node.configure(resources(FIRST, SECOND + ", shares: 2"))
     node.kubelet.wait_for(B, healthy("card1-0", "card1-1"))
     assert len(node.kubelet.lists(A)) == daemon.log.count(f"{A}: registered") == 1
@@ -51,9 +51,6 @@ def test_a_changed_resource_keeps_its_stream(node, daemon):
         ("resources: [", "config.yaml:1: not YAML"),
         (resources(FIRST, "b, dummy: missing.json"), "missing.json: No such file"),
         (resources("a, drm: , shares: 999999"), "config.yaml:2: shares 999999"),
-        (resources("b, drm: , shares: 2", FIRST), f"move card0 from {A} to {B}"),
-        (resources("b, groups: {paths: {path: /dev/dri/renderD128}}"), f"from {A} to {B}"),
-        (resources("a, drm: "), "from 2 to 1, and a pod may hold it: drain and restart"),
     ],
 )
 def test_a_bad_edit_keeps_the_last_good_config(node, daemon, edit, complaint):
@@ -66,39 +63,6 @@ def test_a_bad_edit_keeps_the_last_good_config(node, daemon, edit, complaint):
     assert len(node.kubelet.lists(A)) == 1
 
 
-def test_two_edits_cannot_move_a_device_either(node, daemon):
-    node.configure(resources(SECOND))
-    node.kubelet.wait_for(B)
-    node.configure(resources("b, drm: , shares: 2"))
-    daemon.wait_for_log("drain and restart")
-    assert [each.health for each in node.kubelet.lists(B)] == [{"card1-0": True}]
-
-
-def test_a_gpu_plugged_since_the_start_is_protected_too(node):
-    daemon = node.start("--config", node.configure(resources("a, drm: ")))
-    node.kubelet.wait_for(A)
-    node.tree.plug()
-    node.kubelet.wait_for(A, healthy("card0-0"))
-    node.configure(resources("b, drm: "))
-    daemon.wait_for_log("drain and restart")
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("groups: {paths: {path: /dev/dri}}", "drm: "),
-        ("drm: ", "groups: {paths: {path: /dev/dri}}"),
-        ("groups: {paths: {path: /dev/dri/card0}}", "groups: {paths: {path: /dev/dri/render*}}"),
-    ],
-)
-def test_a_gpu_is_the_same_by_any_of_its_paths(node, old, new):
-    node.tree.plug()
-    daemon = node.start("--config", node.configure(resources(f"a, {old}")))
-    node.kubelet.wait_for(A)
-    node.configure(resources(f"b, {new}"))
-    daemon.wait_for_log(f"from {A} to {B}, and a pod may hold it")
-
-
 def test_a_resource_may_gain_a_gpus_other_node(node):
     node.tree.plug()
     card, render = (f"{{paths: {{path: /dev/dri/{name}*}}}}" for name in ("card", "render"))
@@ -106,29 +70,6 @@ def test_a_resource_may_gain_a_gpus_other_node(node):
     node.kubelet.wait_for(A)
     node.configure(resources(f"a, groups: [{card}, {render}]"))
     node.kubelet.wait_for(A, lambda devices: len(devices.healthy) == 2)
-
-
-def test_a_dummy_added_since_the_start_is_protected_too(node):
-    node.touch("/d.json").write_text("[]")
-    daemon = node.start("--config", node.configure(resources("a, dummy: d.json, shares: 3")))
-    node.kubelet.wait_for(A)
-    node.touch("/d.json").write_text('[{"name": "x"}]')
-    node.kubelet.wait_for(A, healthy("x-0", "x-1", "x-2"))
-    node.configure(resources("a, dummy: d.json, shares: 2"))
-    daemon.wait_for_log("lower the shares of x from 3 to 2")
-
-
-def test_an_edit_leaves_a_node_with_the_resource_that_kept_it(node):
-    config = resources(*(f"{name}, groups: {{paths: {{path: /dev/{name}}}}}" for name in "ab"))
-    port = node.touch("/dev/b")
-    daemon = node.start("--config", node.configure(config))
-    held = node.kubelet.wait_for(B).healthy
-    port.with_name("a").symlink_to("b")
-    daemon.wait_for_log(f"b is {B}, so not {A}")
-    node.configure(f"{config}# a comment")
-    daemon.wait_for_log("applied")
-    assert node.kubelet.allocate(B, held).nodes
-    assert [each.health for each in node.kubelet.lists(A)] == [{}]
 
 
 def test_a_number_passing_to_another_gpu_is_no_move(node):
@@ -147,22 +88,6 @@ def test_a_dummy_file_may_come_after_the_edit_that_names_it(node, daemon):
     daemon.wait_for_log("late.json: No such file")
     node.touch("/late.json").write_text('[{"name": "x"}]')
     node.kubelet.wait_for(B, healthy("x"))
-
-
-def test_path_devices_keep_their_terms(node):
-    node.touch("/dev/x", "/dev/y")
-
-    def group(count, paths):
-        return node.configure(resources(f"a, groups: {{count: {count}, paths: {paths}}}"))
-
-    daemon = node.start("--config", group(2, "{path: /dev/x}"))
-    node.kubelet.wait_for(A)
-    group(1, "{path: /dev/x}")
-    daemon.wait_for_log("lower the shares of /dev/x")
-    group(2, "[{path: /dev/x}, {path: /dev/y}]")
-    daemon.wait_for_log("other IDs")
-    group(3, "{path: /dev/x}")
-    node.kubelet.wait_for(A, lambda devices: len(devices.healthy) == 3)
 
 
 def test_a_configmap_swap_with_its_dummy_file(node, tmp_path):

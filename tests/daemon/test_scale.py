@@ -11,10 +11,10 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastdp.allocations.claims import Allotment, Claim, to_json
+from fastdp.allocations.claimstore import Store
 from fastdp.api import deviceplugin_pb2 as pb
-from fastdp.dra.claims import Allotment, Claim, to_json
 from fastdp.dra.layout import PER_CLAIM, PER_SLICE, arrange, slice_count
-from fastdp.dra.store import Store
 from fastdp.host.devscan import Tree
 from fastdp.kinds.drm.bypath import LinkFolders
 
@@ -43,9 +43,14 @@ def folders(node):
 def checkpoint(node, *folders):
     """As the kubelet stores the replies that it has had, init containers' included."""
     replies = (pb.ContainerAllocateResponse(mounts=[{"host_path": str(f)}]) for f in folders)
-    entries = [{"AllocResp": base64.b64encode(r.SerializeToString()).decode()} for r in replies]
+    pod = {"PodUID": "u", "ContainerName": "c", "ResourceName": "a.io/b", "DeviceIDs": {}}
+    entries = [
+        pod | {"AllocResp": base64.b64encode(r.SerializeToString()).decode()} for r in replies
+    ]
     path = Path(node.kubelet.device_plugin_path, "kubelet_internal_checkpoint")
-    path.with_name("new").write_text(json.dumps({"Data": {"PodDeviceEntries": entries or None}}))
+    path.with_name("new").write_text(
+        json.dumps({"Data": {"PodDeviceEntries": entries or None, "RegisteredDevices": None}})
+    )
     return path.with_name("new").rename(path)
 
 
@@ -54,12 +59,11 @@ def test_a_folder_of_links_goes_once_no_stored_reply_names_it(node):
         return Path(node.kubelet.allocate(I915, ids).mounts[0].host_path)
 
     ids = [f"{node.tree.plug().name}-0" for _ in range(5)]
+    path = Path(node.kubelet.device_plugin_path, "kubelet_internal_checkpoint")
+    path.write_text('{"Data": {"Renamed": []}}')
     daemon = node.start("--bypath=links", "--allocation-check-period=100ms")
     node.kubelet.wait_for(I915)
     made = [allocate(*pair) for pair in itertools.combinations(ids, 2)]
-    daemon.wait_for_log("kubelet_internal_checkpoint: No such file")
-    path = Path(node.kubelet.device_plugin_path, "kubelet_internal_checkpoint")
-    path.write_text('{"Data": {"Renamed": []}}')
     daemon.wait_for_log("not in the format that fastdp knows")
     assert folders(node) == set(made)
 
@@ -178,11 +182,11 @@ def test_a_record_that_another_instance_has_just_written_counts(tmp_path):
     )
     for number in range(200):  # Most of these writes fall into one tick of the file system's clock.
         with ours.locked():
-            assert ours.holding("gpu") == []
+            assert ours.claims() == ([], None)
         record = ours.folder / f"{number}.json"
         record.write_text(to_json(Claim(str(number), "team", "theirs", (device,))))
         with ours.locked():
-            assert [claim.uid for claim in ours.holding("gpu")] == [str(number)]
+            assert [claim.uid for claim in ours.claims()[0]] == [str(number)]
             ours.delete(str(number))
 
 

@@ -14,6 +14,8 @@ from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import rpc
 from fastdp.deviceplugin.catalog import Catalog
 from fastdp.inventory import limits
+from fastdp.inventory.snapshot import Listed
+from fastdp.model import Fault
 from fastdp.testing import Refused
 
 from harness import I915, healthy, listed, refusal
@@ -123,7 +125,8 @@ def test_too_many_shares_are_refused_with_the_count_that_fits(node):
 @given(st.text(min_size=1, max_size=63), st.none() | st.integers(0, 2**40))
 def test_the_predicted_size_is_the_encoded_size(name, numa_node):
     device = Device(name, numa_node=numa_node)
-    assert limits.listed_size(device) == len(Catalog((device,)).listing({name: ()}))
+    catalog, fault = Catalog([Listed("key", device.ids, numa_node)]), Fault("bus", "gone", 0)
+    assert limits.listed_size(device) == len(catalog.listing({"key": (fault,)}))
 
 
 def test_the_default_daemon_imports_nothing_heavy(node):

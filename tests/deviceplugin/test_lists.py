@@ -8,7 +8,6 @@ import grpc
 import pytest
 
 from fastdp.api import rpc, shortcuts
-from fastdp.inventory.inventory import Inventory
 
 from harness import I915, until
 
@@ -59,17 +58,6 @@ def test_a_lost_gpu_never_looks_healthy_again(node, gpus):
     for earlier, later in pairwise(node.kubelet.lists(I915)):
         assert set(later.healthy) - new <= set(earlier.healthy)
         assert later.health != earlier.health
-
-
-def test_a_loss_that_was_announced_is_in_the_next_settled_snapshot():
-    inventory = Inventory(None, None)
-    lost = inventory.snapshot._replace(faults={"card0": ()})
-    inventory.announce_loss("card0", True)
-    with ThreadPoolExecutor() as readers:
-        reading = readers.submit(inventory.settled)
-        until(lambda: reading.running() or reading.done())
-        inventory.publish(lost)
-        assert reading.result(20) is lost
 
 
 def start_with_a_frozen_client(node):

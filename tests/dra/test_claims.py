@@ -55,7 +55,7 @@ def resolve(node, outcome):
 
 def leftovers(node):
     found = (path for name in ("cdi", "state") for path in (node.tree.root / name).rglob("*"))
-    return [path for path in found if path.is_file()]
+    return [path for path in found if path.is_file() and path.parent.name != "allocations-v1"]
 
 
 @pytest.mark.parametrize("version", ["v1.DRAPlugin", "v1beta1.DRAPlugin"])
@@ -245,7 +245,10 @@ def test_dummies_and_another_drivers_devices(node, api):
 
 def test_shares_reach_the_container_and_the_operator(node, api, gpus, pod_resources):
     pb = podresources_pb2
-    held = pb.DynamicResource(claim_name="a", claim_resources=[pb.ClaimResource(device_name=FIRST)])
+    held = pb.DynamicResource(
+        claim_name="a",
+        claim_resources=[pb.ClaimResource(driver_name="gpu.intel.com", device_name=FIRST)],
+    )
     container = pb.ContainerResources(name="main", dynamic_resources=[held])
     pod_resources.pods["p"] = pb.PodResources(name="p", namespace="team", containers=[container])
     queried = Queried(node, "--dra", "--share-mode", *api.flags)

@@ -4,18 +4,8 @@ import pytest
 
 from fastdp.dra.describe import quantity
 
+from fakes import FIRST, SECOND, published
 from harness import REPO, Queried, fetch, free_port, until
-
-FIRST, SECOND = "0000-03-00-0-0x56a0", "0000-04-00-0-0x56a0"
-
-
-def published(api):
-    """The devices by name, or None while the pool is incomplete."""
-    specs = [each["spec"] for each in api.slices()]
-    pools = {(spec["pool"]["generation"], spec["pool"]["resourceSliceCount"]) for spec in specs}
-    if [count for _, count in pools] in ([], [len(specs)]):
-        return api.devices()
-    return None
 
 
 def wait_for(api, *names):

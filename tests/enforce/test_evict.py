@@ -6,10 +6,8 @@ import shutil
 
 import pytest
 
-from fastdp.parsing.names import slug
-
 from fakes import Proc
-from harness import I915, Queried, refusal, run, until
+from harness import I915, Queried, healthy, refusal, run, until
 from nvidia_node import GPU, SERVE
 from tenants import PODS, EvictingServer
 
@@ -171,17 +169,16 @@ def test_of_two_instances_only_one_evicts(gpu, api):
     until(lambda: api.evicted == ["bad-uid"])
 
 
-def test_an_instance_that_stands_by_does_not_judge_by_its_own_shares(node, gpu, api):
+def test_only_the_instance_in_charge_evicts(node, gpu, api):
     old = gpu.start()
-    until(lambda: any(node.tree.root.glob("state/evict-v1/*/ids.json")))
-    gpu.start("evict", "--shared-dev-num", 2)
+    until(lambda: any(node.tree.root.glob("state/evict-v1/*")))
+    gpu.start()
     old.daemon.wait_for_log("another instance does the evicting")
-    (record,) = node.tree.root.glob("state/evict-v1/*/ids.json")
-    until(lambda: json.loads(record.read_text())["ids"] == {"card0": 2})
-    gpu.add("within", 7), gpu.add("bad", 9)
+    gpu.add("within", 1), gpu.add("bad", 9)
     node.kubelet.allocate(I915, ["card0-0"])
     until(lambda: api.evicted)
     assert (api.evicted, api.reasons("within")) == (["bad-uid"], [])
+    assert "team/bad" not in old.daemon.log
 
 
 @pytest.mark.parametrize(
@@ -284,20 +281,11 @@ def test_a_pod_keeps_the_share_that_it_was_admitted_with(node, gpu, api, live):
     else:
         queried.daemon.stop()
         queried = gpu.start("evict", "--config", configure(4))
-    wait_for_note(queried, "whole", "before the number of shares changed")
-    gpu.add("later", 5)
-    node.kubelet.wait_for(I915, lambda devices: len(devices.health) == 4)
-    node.kubelet.allocate(I915, ["card0-1"])
-    until(lambda: api.evicted)
-    assert (api.evicted, api.reasons("whole")) == (["later-uid"], [])
-
-
-def test_a_damaged_record_of_ids_is_set_aside_and_spares_the_pods_there_are(node, gpu, api):
-    record = node.touch(f"/state/evict-v1/{slug(I915)}/ids.json")
-    gpu.add("old", 9)
-    gpu.start()
-    until(lambda: record.with_suffix(".json.damaged").exists() and record.exists())
-    assert json.loads(record.read_text())["spared"] == ["team/old"]
+    queried.daemon.wait_for_log("withholding card0")
+    node.kubelet.restart()
+    node.kubelet.wait_for(I915, healthy("card0-0"))
+    wait_for_note(queried, "whole", "it holds the whole GPU")
+    assert (usage(queried, "whole")["share"], api.reasons("whole")) == (1, [])
 
 
 def test_a_damaged_record_of_another_container_spares_the_pod(node, gpu, api, pod_resources):

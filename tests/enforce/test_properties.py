@@ -6,19 +6,25 @@ from pathlib import Path
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fastdp.allocations.holders import Holder
 from fastdp.allocations.shares import Status
 from fastdp.cluster.api import Api
 from fastdp.enforce.evictor import Evictor
 from fastdp.enforce.monitor import NO_EVIDENCE
 from fastdp.enforce.offences import Gpu, examine
 from fastdp.enforce.pods import Pods
+from fastdp.inventory.terms import Allocation, Holder, Terms
 from fastdp.model import Container, Sample, Use
 
 from tenants import PODS, EvictingServer
 
 GRACE, MAX_AGE, SHARE = 4, 3, 4  # Each pod holds one of 4 IDs, and so 4 of the GPU's 16 bytes.
 NAMES = ("a", "b", "c")
+
+
+def holding(container, count, *, of):
+    ids = tuple(f"{container.pod}-{number}" for number in range(count))
+    terms = Terms("a.io/b", "same", "a.io/b", "card0", "key", of, frozenset(), frozenset())
+    return Allocation(Holder(container.pod, terms.plugin, ids, (container,)), terms, ids)
 
 
 class World:
@@ -70,9 +76,9 @@ class World:
         self.now += 1
         owners = {name: Container("team", name, "main") for name in NAMES}
         uses = [Use(owners[name], "gpu", {}, {"vram": self.used[name]}) for name in NAMES]
-        holders = [Holder(owners[name], 0.25, [name]) for name in NAMES]
+        holders = [holding(owners[name], 1, of=4) for name in NAMES]
         sample = Sample(self.now, uses, {owners[name]: {self.uids[name]} for name in NAMES})
-        findings = examine([Gpu("card0", 4 * SHARE, 4, holders, uses)], compute=False)
+        findings = examine([Gpu("card0", 4 * SHARE, holders, uses)], compute=False)
         self._evidence = self._evidence.after(sample, findings, MAX_AGE)
         for name in NAMES:
             self.history[self.uids[name]].append((self.now, self.used[name]))
@@ -149,9 +155,9 @@ def test_only_a_pod_that_stays_over_its_share_is_evicted():
 def test_no_sample_shows_an_offence_by_a_pod_within_its_share(pods):
     owners = [Container("team", str(index), "main") for index in range(len(pods))]
     pairs = list(zip(owners, pods, strict=True))
-    holders = [Holder(o, n / 8, [f"{o.pod}-{i}" for i in range(n)]) for o, (n, _, _) in pairs]
+    holders = [holding(o, n, of=8) for o, (n, _, _) in pairs]
     uses = [Use(o, "gpu", {"render": busy}, {"vram": size}) for o, (_, busy, size) in pairs]
-    for offence in examine([Gpu("card0", 16, 8, holders, uses)], compute=True).offences:
+    for offence in examine([Gpu("card0", 16, holders, uses)], compute=True).offences:
         ids, busy, size = pods[int(offence.tenant.pod)]
         if offence.of == "memory":
             assert size > 2 * ids

@@ -161,7 +161,7 @@ def test_a_devices_list_selects_what_is_shared(node, gpus, devices, shared):
     node.kubelet.wait_for(GPU, healthy(gpus[1 - shared].uuid))
 
 
-def test_edits_apply_live_unless_they_would_break_a_pod(node, gpus):
+def test_edits_apply_live(node, gpus):
     daemon = node.start(*SERVE, "--config-file", node.configure("version: v1"))
     node.kubelet.wait_for(GPU, healthy(*(gpu.uuid for gpu in gpus)))
     slicing(node, 3, "[0]", "failRequestsGreaterThanOne: true")
@@ -170,12 +170,12 @@ def test_edits_apply_live_unless_they_would_break_a_pod(node, gpus):
     with pytest.raises(Refused, match="failRequestsGreaterThanOne"):
         node.kubelet.allocate(GPU, ids[:2])
     slicing(node, 2, "[0]")
-    daemon.wait_for_log("lower the shares of nvidia1 from 3 to 2")
+    node.kubelet.wait_for(GPU, healthy(*replicas(gpus[0], 2), gpus[1].uuid))
     node.configure("flags: {nvidiaDriverRoot: /run/nvidia/driver}")
     daemon.wait_for_log("nvidiaDriverRoot cannot change")
     node.configure("sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}")
     daemon.wait_for_log("config.yaml:1: fastdp does not support sharing.mps; keeping the last")
-    assert node.kubelet.allocate(GPU, ids[2:3]).env == {VISIBLE: gpus[0].uuid}
+    assert node.kubelet.allocate(GPU, ids[1:2]).env == {VISIBLE: gpus[0].uuid}
 
 
 @pytest.mark.parametrize(

@@ -130,8 +130,9 @@ def test_a_link_that_comes_late_never_shares_its_node(node):
     node.touch("/dev/ttyUSB0")
     node.kubelet.wait_for(serial, healthy(port))
     link.symlink_to("ttyUSB0")
-    daemon.wait_for_log("ttyUSB0 is squat.ai/serial, so not squat.ai/zigbee")
-    assert node.kubelet.wait_for(serial).healthy == [port]
+    daemon.wait_for_log("ttyUSB0 is squat.ai/zigbee, so not squat.ai/serial")
+    node.kubelet.wait_for(serial, listed({}))
+    node.kubelet.wait_for(zigbee, healthy(sha1("0/dev/zigbee")))
 
 
 def test_a_gpus_nodes_and_their_folder_are_one_device(node):

@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from test_dra_slices import FIRST, SECOND, published
 from test_library import WIDGET, serve
 
 from fastdp.dra.service import RESEND
@@ -21,7 +20,7 @@ from fastdp.kubelet.states import Action, Seen, State, step
 from fastdp.testing import Kubelet, Refused
 from fastdp.testing.client import Client
 
-from fakes import ApiServer
+from fakes import FIRST, SECOND, ApiServer, published
 from harness import I915, Queried, fetch, free_port, healthy, listed, released, until
 
 DRIVER = "gpu.intel.com"

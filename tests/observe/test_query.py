@@ -32,6 +32,8 @@ def test_who_holds_what(node, queried, pod_resources):
             "namespace": "team",
             "pod": "train",
             "container": "main",
+            "held_as": I915,
+            "on_earlier_terms": False,
             "ids": ["card0-0", "card0-3"],
             "share": 0.5,
             "memory_limit_bytes": None,
@@ -76,7 +78,7 @@ def test_faults_and_counters(node, queried):
     until(lambda: queried.metric("health_transitions_total", to="unhealthy") == [0, 1, 0])
     until(lambda: queried.metric("event_to_send_seconds_count", resource=I915) == [1])
     assert queried.metric("allocations_total", resource=I915) == [1]
-    assert queried.metric("refusals_total", resource=I915) == [1, 1, 0]
+    assert queried.metric("refusals_total", resource=I915) == [1, 1, 0, 0]
     node.kubelet.restart()
     until(lambda: queried.metric("registrations_total", resource=I915) == [2])
 

@@ -9,7 +9,7 @@ import pytest
 
 from fastdp import Mount, Node
 
-from harness import FASTDP, fetch, free_port, run, until
+from harness import fetch, free_port, run, until
 
 SWITCHES = """
     enable-monitoring cdi cdi-render-group dra share-mode dra-evict health-management usage
@@ -63,12 +63,6 @@ def test_help_shows_the_commands_and_the_defaults():
 def test_every_choice_is_accepted(node, choices):
     node.tree.plug(driver="xe")
     assert node.listing(*choices.split())["card0"]["resource"] == "gpu.intel.com/xe"
-
-
-def test_status_assumes_port_5678(node, uevents):
-    status = node.spawn([*uevents.inside, *FASTDP, "status"])  # Nothing listens in that namespace.
-    assert status.wait() == 1
-    assert re.search(r"\b5678\b", status.log)
 
 
 def test_the_environment_names_the_node_and_the_probe_address(node, api):

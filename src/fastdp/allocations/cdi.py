@@ -8,13 +8,13 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fastdp.host import files
-from fastdp.inventory.inventory import Inventory, Snapshot
 from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.unit import Unit
-from fastdp.model import ContainerEdits
+from fastdp.model import ContainerEdits, Device, Node, is_lost
 from fastdp.parsing.names import slug
 from fastdp.runtime.logs import WarnOnce
 from fastdp.settings import Cdi
@@ -50,10 +50,10 @@ class SpecWriter:
 class CdiSpec:
     """The file stays when we exit: containers that restart meanwhile need it."""
 
-    def __init__(self, inventory: Inventory, config: Cdi) -> None:
-        name = f"gpu-{slug(inventory.snapshot.resource.name)}"
-        self._inventory, self._kind, self._config = inventory, f"fastdp/{name}", config
-        self._path = os.path.join(config.directory, f"fastdp-{name}.json")
+    def __init__(self, resource: str, snapshot: Callable[[], Snapshot], config: Cdi) -> None:
+        name = f"gpu-{slug(resource)}"
+        self._resource, self._snapshot, self._config = resource, snapshot, config
+        self._kind, self._path = f"fastdp/{name}", f"{config.directory}/fastdp-{name}.json"
         self._writer, self._problem = SpecWriter(durable=True), WarnOnce(log)
         self._lock = threading.Lock()  # Whoever writes the file last has read the latest state.
         self._written: tuple[Snapshot, object] | None = None  # From what, and the file's version.
@@ -61,12 +61,13 @@ class CdiSpec:
     def sync(self) -> bool:
         """Returns whether the file is now up to date. If nothing has changed, it costs one stat."""
         with self._lock:
-            snapshot = self._inventory.snapshot
+            snapshot, (earlier, version) = self._snapshot(), self._written or (None, None)
             try:
-                if self._written != (snapshot, self._version()):
-                    self._written, items = None, snapshot.present()
-                    self._writer.write(self._path, self._spec(items) if items else None)
-                    self._written = snapshot, self._version()
+                is_current = earlier and snapshot.offers_the_same_as(earlier)
+                if not is_current or version != files.version(self._path):
+                    self._written, devices = None, dict(self._devices(snapshot))
+                    self._writer.write(self._path, spec(self._kind, devices) if devices else None)
+                    self._written = snapshot, files.version(self._path)
             except OSError as error:
                 self._problem.warn(
                     f"cannot write {self._path} ({error.strerror}): "
@@ -76,8 +77,8 @@ class CdiSpec:
             self._problem.clear()
             return True
 
-    def grant(self, items: Sequence[Item], plain: ContainerEdits) -> ContainerEdits:
-        """Replaces the nodes and mounts of a plain grant with names from the spec."""
+    def edits(self, items: Sequence[Item], plain: ContainerEdits) -> ContainerEdits:
+        """Replaces the nodes and mounts of plain edits with names from the spec."""
         names = [item.unit.name for item in items]
         # The runtime does not join values, so only a lone GPU's variables can come from the spec.
         if len(items) == 1 and items[0].device.env:
@@ -85,22 +86,30 @@ class CdiSpec:
         ours = [f"{self._kind}={name}" for name in names]
         return plain._replace(nodes=(), mounts=(), cdi_devices=(*ours, *plain.cdi_devices))
 
-    def _version(self) -> object:
-        """Changes when anyone replaces, edits or deletes the file."""
-        try:
-            status = os.stat(self._path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return status.st_ino, status.st_ctime_ns, status.st_size
-
-    def _spec(self, items: Sequence[Item]) -> str:
-        devices = {}
-        for unit, _, _, device in items:
-            nodes = ContainerEdits(device.nodes, device.mounts)
-            devices[unit.name] = edits(nodes, render_groups(unit, self._config))
-            if device.env:
-                devices[f"{unit.name}.env"] = edits(ContainerEdits(env=device.env), [])
-        return spec(self._kind, devices)
+    def _devices(self, snapshot: Snapshot) -> Iterator[tuple[str, Edits]]:
+        """The resource's GPUs, and those that its pods still hold under the same names."""
+        held = {
+            (t.device, t.key)
+            for _, t, *_ in snapshot.every_allocation()
+            if t.plugin == self._resource
+        }
+        for entry in snapshot.placement.entries:
+            unit = entry.unit
+            is_own = isinstance(entry, Item) and entry.terms.plugin == self._resource
+            is_there = entry.kind.is_hardware and not is_lost(snapshot.faults.get(unit.key, ()))
+            if is_there and (is_own or (unit.name, unit.key) in held):
+                paths = map(entry.kind.config.host.reported_path, unit.nodes)
+                device = (
+                    entry.device
+                    if isinstance(entry, Item)
+                    else Device("", nodes=[*map(Node, paths)])
+                )
+                nodes = edits(
+                    ContainerEdits(device.nodes, device.mounts), render_groups(unit, self._config)
+                )
+                yield unit.name, nodes
+                if device.env or not is_own:  # A reply may name it, and no entry may be empty.
+                    yield f"{unit.name}.env", edits(ContainerEdits(env=device.env), []) or nodes
 
 
 def spec(kind: str, devices: Mapping[str, Edits]) -> str:

@@ -1,104 +1,98 @@
 """Works out what a container gets, and keeps the host files that this refers to up to date."""
 
 import logging
-import threading
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from fastdp.inventory.capabilities import (
-    AddsEdits,
-    KeepsFiles,
-    ValidatesRequests,
-)
-from fastdp.inventory.inventory import Inventory
+from fastdp.allocations.gate import Refused
+from fastdp.inventory.capabilities import AddsEdits, KeepsFiles
 from fastdp.inventory.kind import Item
-from fastdp.model import ContainerEdits, Error, Mount, Node, combine
-from fastdp.settings import Cdi
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.model import ContainerEdits, Mount, Node, combine
+from fastdp.settings import Config, Resource
+
+if TYPE_CHECKING:
+    from fastdp.allocations.cdi import CdiSpec
 
 log = logging.getLogger(__name__)
 
 
 class Editor:
-    """For one resource. Thread-safe."""
+    """Thread-safe."""
 
-    def __init__(self, inventory: Inventory, cdi: Cdi | None) -> None:
-        self._inventory, self._spec = inventory, None
-        if cdi:
+    def __init__(self, config: Config, snapshot: Callable[[], Snapshot]) -> None:
+        self._cdi, self._snapshot = config.cdi, snapshot
+        self._keeps_links = config.bypath == "links"
+        self._specs: dict[str, CdiSpec] = {}  # By resource.
+
+    def adds_nothing(self, item: Item) -> bool:
+        """Whether a container with this item alone is sure to get just what its Device says."""
+        writes_files = self._cdi or self._keeps_links
+        return not (writes_files or any(item.resource.extra) or _of_kind(item, [item]))
+
+    def for_plugin(self, items: Sequence[Item]) -> ContainerEdits:
+        """For one resource's items, under the device plugin API."""
+        if not items:
+            return ContainerEdits()
+        edits, first = _of_devices(items), items[0]
+        spec = self.spec(first.resource.name) if first.kind.is_hardware else None
+        return _complete(spec.edits(items, edits) if spec and spec.sync() else edits, first, items)
+
+    def for_claim(self, item: Item, together: Sequence[Item]) -> ContainerEdits:
+        """What `item`'s resource gives a container with these items, which are of its kind."""
+        return _complete(_of_devices(together), item, together)
+
+    def go_together(self, one: Item, other: Item) -> bool:
+        return one.kind is other.kind
+
+    def keeps_mounts(self, item: Item) -> bool:
+        """Whether its edits mount files that are removed once nothing uses them."""
+        return self._keeps_links and isinstance(item.kind, KeepsFiles)
+
+    def spec(self, resource: str) -> "CdiSpec | None":
+        """None without --cdi."""
+        if self._cdi and resource not in self._specs:
             from fastdp.allocations.cdi import CdiSpec
 
-            self._spec = CdiSpec(inventory, cdi)
-        self._keeping = threading.Lock()  # Whoever keeps the files last has read the latest state.
+            self._specs.setdefault(resource, CdiSpec(resource, self._snapshot, self._cdi))
+        return self._specs.get(resource)
 
-    def can_grant(self, item: Item) -> bool:
-        """Whether the item is of this resource's kind, even if it is another resource's."""
-        return item.kind is self._inventory.snapshot.kind
-
-    @property
-    def keeps_mounts(self) -> bool:
-        """Whether its grants mount files that `drop_files` could remove."""
-        return self._inventory.snapshot.kind.config.bypath == "links" and isinstance(
-            self._inventory.snapshot.kind, KeepsFiles
-        )
-
-    def objection(self, ids: Sequence[str]) -> str | None:
-        resource, kind, _, _ = self._inventory.snapshot
+    def pre_start(self, resource: Resource, items: Sequence[Item]) -> None:
+        """Runs a library user's hook, if the resource has one. Raises Refused if that fails."""
         try:
-            if isinstance(kind, ValidatesRequests):
-                kind.validate_request(resource, ids)
-        except Error as error:
-            return str(error)
-        return None
+            if resource.pre_start:
+                resource.pre_start(list({item.unit.key: item.device for item in items}.values()))
+        except Exception as error:
+            raise Refused("other", f"pre-start failed: {error}") from None
 
-    def adds_nothing(self, items: Sequence[Item]) -> bool:
-        """Whether their grant is sure to be just what their Devices say."""
-        resource, kind, _, _ = self._inventory.snapshot
-        writes_files = self._spec or self.keeps_mounts
-        return not (
-            writes_files
-            or any(resource.extra)
-            or (isinstance(kind, AddsEdits) and kind.edits(resource, items))
-        )
 
-    def grant(self, items: Sequence[Item]) -> ContainerEdits:
-        grant = combine([item.device for item in items])
-        if items[1:]:
-            _warn_of_hidden_paths(items)
-        resource, kind, _, _ = self._inventory.snapshot
-        if self._spec and kind.is_hardware and self._spec.sync():
-            grant = self._spec.grant(items, grant)
-        if isinstance(kind, AddsEdits) and (more := kind.edits(resource, items)):
-            grant = combine([grant, more])
-        if any(extra := resource.extra):
-            grant = combine([grant, ContainerEdits(extra.nodes, extra.mounts)])
-            grant = grant._replace(env={**grant.env, **dict(extra.env)})
-        return grant
+def _of_devices(items: Sequence[Item]) -> ContainerEdits:
+    if items[1:]:
+        _warn_of_hidden_paths(items)
+    return combine([item.device for item in items])
 
-    def keep_files(self) -> None:
-        """The kubelet replays old replies, so the files that they name must follow the hardware.
 
-        Raises Error if that has to be tried again.
-        """
-        with self._keeping:
-            resource, kind, _, _ = snapshot = self._inventory.snapshot
-            written = not (self._spec and kind.is_hardware) or self._spec.sync()
-            if isinstance(kind, KeepsFiles):
-                kind.keep_files(resource, snapshot.present())
-        if not written:
-            raise Error(f"the CDI spec of {resource.name} is not written")
+def _of_kind(item: Item, together: Sequence[Item]) -> ContainerEdits | None:
+    return item.kind.edits(item.resource, together) if isinstance(item.kind, AddsEdits) else None
 
-    def drop_files(self, mounted: Callable[[], Set[str]]) -> None:
-        resource, kind, _, _ = self._inventory.snapshot
-        if isinstance(kind, KeepsFiles):
-            kind.drop_files(resource, mounted)
+
+def _complete(edits: ContainerEdits, item: Item, together: Sequence[Item]) -> ContainerEdits:
+    if more := _of_kind(item, together):
+        edits = combine([edits, more])
+    if any(extra := item.resource.extra):
+        edits = combine([edits, ContainerEdits(extra.nodes, extra.mounts)])
+        edits = edits._replace(env={**edits.env, **dict(extra.env)})
+    return edits
 
 
 def _warn_of_hidden_paths(items: Sequence[Item]) -> None:
     seen: dict[str, str] = {}
-    for _, _, resource, device in items:
-        paths: list[Node | Mount] = [*device.nodes, *device.mounts]
+    for item in items:
+        paths: list[Node | Mount] = [*item.device.nodes, *item.device.mounts]
         for inside, outside in ((each.container_path, each.host_path) for each in paths):
             if (hidden := seen.setdefault(inside, outside)) != outside:
                 log.warning(
                     "%s: a container gets %s and %s both at %s, and so sees only one; "
                     "end the mountPath with / to keep their names",
-                    *(resource.name, hidden, outside, inside),
+                    *(item.resource.name, hidden, outside, inside),
                 )

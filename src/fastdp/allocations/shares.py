@@ -1,9 +1,11 @@
 """What a share allows, and how that is enforced. `observe` and `enforce` both go by this."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from fastdp.model import Share
+from fastdp.inventory.terms import Allocation
+from fastdp.model import Container
 
 TOLERANCE = 0.02  # A pod that keeps exactly to its compute share still jitters around it.
 
@@ -39,14 +41,34 @@ class Enforcement(Protocol):
         """The latest ones, oldest first."""
 
 
-def memory_of_part(part: float, vram: int | None) -> int | None:
-    return round(part * vram) if vram else None
+def by_container(allocations: Iterable[Allocation]) -> dict[Container, list[Allocation]]:
+    found = defaultdict(list)
+    for each in allocations:
+        for container in each.holder.containers:
+            found[container].append(each)
+    return dict(found)
 
 
-def memory_of_shares(shares: Iterable[Share], vram: int | None) -> int | None:
-    """A claim that names no memory may use its part of the VRAM. None if that is unknown."""
-    sizes = [share.memory or memory_of_part(share.part, vram) for share in shares]
-    return None if None in sizes else sum(filter(None, sizes))
+def part_of(allocations: Iterable[Allocation]) -> float:
+    """How much of one device they add up to."""
+    return sum(part for part, _ in _distinct(allocations))
+
+
+def memory_of(allocations: Iterable[Allocation], vram: int | None) -> int | None:
+    """One that names no memory may use its part of the VRAM. None if that is unknown."""
+    sizes = [memory or (vram and part * vram) for part, memory in _distinct(allocations)]
+    return None if None in sizes else round(sum(filter(None, sizes)))
+
+
+def _distinct(allocations: Iterable[Allocation]) -> Iterable[tuple[float, int | None]]:
+    """Parts and their memory. Containers of one pod may have the same ID or claim."""
+    found: dict[object, tuple[float, int | None]] = {}
+    for each in allocations:
+        if (share := each.holder.share) and each.holder.key:
+            found[each.holder.key] = each.part, share.memory
+        elif each.holder.key:
+            found |= {(each.terms.naming, one): (1 / each.terms.shares, None) for one in each.ids}
+    return found.values()
 
 
 def vram_in(memory: Mapping[str, int]) -> int | None:

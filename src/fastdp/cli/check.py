@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from fastdp.config import file, load
-from fastdp.daemon.plan import expand, place_checked
 from fastdp.daemon.sources import Kinds
+from fastdp.daemon.survey import try_out
 from fastdp.host import Host
 from fastdp.model import Error
 from fastdp.runtime.text import one_line
@@ -46,4 +46,4 @@ def _pools(config: Config) -> Iterator[tuple[file.Selector, Sequence[Resource]]]
 def _check(config: Config, resources: Sequence[Resource]) -> None:
     batches = Kinds(config).batches(resources)
     found = [(kind, () if kind.is_hardware else kind.scan(batch)) for kind, batch in batches]
-    place_checked(found, expand(found, resources), config)
+    try_out(found, resources)

@@ -47,7 +47,7 @@ def _survey(config: Config, running: Record | None) -> Record:
     from fastdp.daemon import listing
     from fastdp.daemon.survey import survey
 
-    found = listing.describe(config, *survey(config), faults={})
+    found = listing.describe(config, survey(config), knows_health=False)
     faults = {_identity(each): each["faults"] for each in running["devices"]} if running else {}
     for device in found["devices"]:
         device["faults"] = faults.get(_identity(device))

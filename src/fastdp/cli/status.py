@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from fastdp.model import Error
+from fastdp.model import Error, Pod
 from fastdp.observe import graph
 from fastdp.observe.control import call_daemons
 from fastdp.runtime.text import gibibytes, one_line, table
@@ -52,13 +52,20 @@ def _merge(one: Record, other: Record) -> Record:
     served = {device["resource"] for device in one["devices"]}
     devices = [device for device in other["devices"] if device["resource"] not in served]
     names = {device["name"] for device in devices}
+    every = names | {device["name"] for device in one["devices"]}
     return {
         "devices": one["devices"] + devices,
+        "other_holders": [h for h in _other_holders(one, other) if h["name"] not in every],
         "refused_edit": one["refused_edit"] or other["refused_edit"],
         "sampled": one["sampled"] or other["sampled"],
         "usage": one["usage"] + [use for use in other["usage"] if use["device"] in names],
         "evictions": one["evictions"] + other["evictions"],
     }
+
+
+def _other_holders(*states: Record) -> list[Record]:
+    holders = (each for state in states for each in state.get("other_holders", ()))
+    return list({each["name"]: each for each in holders}.values())
 
 
 def _get(config: Config, route: str) -> Record:
@@ -81,20 +88,21 @@ def _describe(state: Record) -> str:
     devices, parts = state["devices"], []
     if edit := state.get("refused_edit"):
         parts.append(one_line(f"A config edit is refused, since {edit['since']}: {edit['reason']}"))
-    if not devices:
-        return "\n\n".join([*parts, "No devices."])
+    held = devices + _other_holders(state)
     headings = "DEVICE", "ADDRESS", "MODEL", "RESOURCE", "IN USE", "HEALTH"
-    parts.append(table([headings, *map(_device, devices)]))
-    if pods := _pods(devices, state["usage"]):
+    parts.append(table([headings, *map(_device, devices)]) if devices else "No devices.")
+    for device in (each for each in devices if each.get("withheld")):
+        parts.append(one_line(f"{device['name']} is withheld: {device['withheld']['reason']}."))
+    if pods := _pods(held, state["usage"]):
         heads = "POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "LIMIT", "ENFORCED", "NOTE"
         parts.append(table([heads, *pods]))
-    if claims := [_claim(device, claim) for device in devices for claim in device["claims"]]:
+    if claims := [_claim(device, claim) for device in held for claim in device["claims"]]:
         parts.append(table([("CLAIM", "DEVICE", "SHARE", "MEMORY"), *claims]))
     if evictions := list(map(_eviction, state.get("evictions", ()))):
         parts.append(table([("EVICTED", "DEVICE", "OVER", "AT"), *evictions]))
     if any(device["shares_in_use"] is None for device in devices):
         parts.append("Who holds what is unknown: the kubelet's pod resources API has not answered.")
-    return "\n\n".join([*parts, graph.draw(devices).rstrip()])
+    return "\n\n".join([*parts, graph.draw(devices).rstrip()] if devices else parts)
 
 
 def _device(device: Record) -> tuple[object, ...]:
@@ -103,7 +111,7 @@ def _device(device: Record) -> tuple[object, ...]:
     return (
         *(device[key] for key in ("name", "address", "model", "resource")),
         f"{in_use}/{device['shares']}",
-        f"Unhealthy: {faults}" if faults else "Healthy",
+        f"Unhealthy: {faults}" if faults else "Withheld" if device.get("withheld") else "Healthy",
     )
 
 
@@ -118,7 +126,7 @@ def _eviction(each: Record) -> tuple[object, ...]:
 
 def _pods(devices: list[Record], usage: list[Record]) -> list[tuple[object, ...]]:
     def key(record: Record, device: str) -> tuple[str, str, str]:
-        return f"{record['namespace']}/{record['pod']}", record["container"], device
+        return str(Pod(record["namespace"], record["pod"])), record["container"], device
 
     rows = {key(pod, device["name"]): pod for device in devices for pod in device["pods"]}
     for use in usage:
@@ -131,6 +139,7 @@ def _pod(row: Record) -> tuple[object, ...]:
     engines, memory = row.get("engines"), row.get("memory_bytes")
     busiest = max(engines, key=engines.get) if engines else None
     notes = [f"claim {claim}" for claim in row.get("claims", ())]
+    notes += [f"on earlier terms, as {row['held_as']}"] if row.get("on_earlier_terms") else []
     notes += [f"over its {kind} share" for kind in row.get("over_share", ())]
     notes += row.get("enforcement_notes", ())
     limit = row.get("memory_limit_bytes")

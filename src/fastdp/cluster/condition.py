@@ -1,11 +1,14 @@
 """The Node condition that sums up the health of all devices."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Protocol
 
-from fastdp.allocations.offer import Offer
 from fastdp.cluster.api import Api, Json
 from fastdp.cluster.events import MAX_MESSAGE, timestamp
+from fastdp.health.changelog import ChangeLog
+from fastdp.inventory.placement import Placement
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import explain
 from fastdp.runtime.text import one_line
 
@@ -14,12 +17,18 @@ HEARTBEAT = 300.0  # Seconds. An older heartbeat shows that no fastdp keeps the 
 _STANDBY_PERIOD = 1.0  # Seconds. Nothing wakes the worker when the other instance goes.
 
 
-def summarize(offers: Sequence[Offer]) -> Json:
+class Servers(Protocol):
+    def is_listening(self, plugin: str) -> bool: ...
+
+    def defers(self, plugin: str) -> bool: ...
+
+
+def summarize(snapshot: Snapshot, changes: ChangeLog) -> Json:
     """A cordon is someone's decision, so it is named but does not make the condition true."""
-    snapshots = [offer.inventory.snapshot for offer in offers]
-    devices = [(i.unit, s.faults.get(i.unit.name, ())) for s in snapshots for i in s.items]
+    devices = [(item.unit, snapshot.faults_of(item)) for item in snapshot.placement.items]
     addresses = {unit.address for unit, _ in devices}
-    missing = [unit for offer in offers for unit in offer.counters.history.missing.values()]
+    resources = snapshot.placement.by_resource
+    missing = [item.unit for item in changes.missing.values() if item.resource.name in resources]
     faulty = [f"{unit}: missing" for unit in missing if unit.address not in addresses]
     cordoned: list[str] = []
     for unit, faults in devices:
@@ -36,17 +45,25 @@ def summarize(offers: Sequence[Offer]) -> Json:
 
 
 class Condition:
-    def __init__(self, api: Api, node: str, offers: Callable[[], Sequence[Offer]]) -> None:
-        self._api, self._node, self._offers = api, node, offers
+    def __init__(
+        self,
+        api: Api,
+        node: str,
+        snapshot: Callable[[], Snapshot],
+        changes: ChangeLog,
+        servers: Servers,
+    ) -> None:
+        self._api, self._node, self._servers = api, node, servers
+        self._snapshot, self._changes = snapshot, changes
 
     def sync(self) -> float:
         """Returns the seconds until it must run again."""
-        if not _is_in_charge(self._offers()):
+        if not _is_in_charge(self._snapshot().placement, self._servers):
             return _STANDBY_PERIOD
         path, now = f"/api/v1/nodes/{self._node}", time.time()
         conditions = self._api.get(path).get("status", {}).get("conditions", ())
         old: Json = next((each for each in conditions if each["type"] == TYPE), {})
-        new = summarize(self._offers())
+        new = summarize(self._snapshot(), self._changes)
         is_fresh = old.get("lastHeartbeatTime", "") > timestamp(now - HEARTBEAT / 2)
         if is_fresh and new.items() <= old.items():
             return HEARTBEAT / 2
@@ -62,11 +79,11 @@ class Condition:
         return HEARTBEAT
 
 
-def _is_in_charge(offers: Sequence[Offer]) -> bool:
+def _is_in_charge(placement: Placement, servers: Servers) -> bool:
     """An update that stalls can leave each of two instances with some of the resources.
 
     The one that writes must serve a resource, and see the devices of those that it does not serve.
     """
-    deferred = [offer for offer in offers if offer.defers()]
-    serves = any(offer.listening for offer in offers if offer not in deferred)
-    return not deferred or (serves and all(offer.inventory.snapshot.items for offer in deferred))
+    deferred = set(filter(servers.defers, placement.plugins))
+    serves = any(map(servers.is_listening, placement.plugins.keys() - deferred))
+    return not deferred or (serves and all(map(placement.of_plugin, deferred)))

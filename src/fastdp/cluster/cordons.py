@@ -3,18 +3,17 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastdp.cluster.events import Event
 from fastdp.cluster.node import NodeWatch, state_path
-from fastdp.health.board import Board
 from fastdp.host import statefile
 from fastdp.inventory.lookup import look_up
-from fastdp.model import Error, Fault
+from fastdp.inventory.placement import Entry
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.model import Error, Fault, Faults
 from fastdp.parsing import values
-from fastdp.runtime.latency import HEAD_START
-from fastdp.runtime.periodic import Periodic
 
 log = logging.getLogger(__name__)
 
@@ -33,31 +32,35 @@ class NodeCordons:
     """They are stored, so that they hold through a start during an API outage."""
 
     def __init__(
-        self, watch: NodeWatch, board: Board, state_dir: str, record: Callable[[Event], None]
+        self,
+        watch: NodeWatch,
+        snapshot: Callable[[], Snapshot],
+        state_dir: str,
+        writer: statefile.Writer,
+        *,
+        on_faults: Callable[[Faults], None],
+        record: Callable[[Event], None],
     ) -> None:
-        self._watch, self._board, self._record = watch, board, record
+        self._watch, self._snapshot, self._writer = watch, snapshot, writer
+        self._on_faults, self._record = on_faults, record
         self._path, self._lock = state_path(state_dir, "cordons"), threading.Lock()
         self._cordons = statefile.load(self._path, _decode)
         self._unmatched: set[str] = set()
-        self.worker = Periodic("apply the node's cordons", self._sync, 3600, HEAD_START)
-        # This is a second thread, so that a hung or full disk holds up no cordon.
-        self.saver = Periodic("store the node's cordons", self._save, 3600)
-        watch.subscribe(self.worker.wake)
 
     def apply(self) -> None:
-        """Call it before new devices are offered. It waits for no disk or server."""
+        """Call it when the annotations or the devices change. It waits for no disk or server."""
         with self._lock:
-            metadata = self._watch.metadata
+            metadata, entries = self._watch.metadata, self._snapshot().placement.entries
             cordons = self._read(metadata["annotations"]) if metadata else self._cordons
             if cordons is None:
                 return
-            self._cordons = {name: self._pin(name, each) for name, each in cordons.items()}
-            faults: dict[str, tuple[Fault, ...]] = {}
-            for name, (reason, since, targets) in self._cordons.items():
-                text = f"cordoned by annotation: {reason}" if reason else "cordoned by annotation"
-                for target in targets or [_spelled_out(name)]:
-                    faults[target] = (*faults.get(target, ()), Fault("cordon", text, since))
-            self._board.set_faults("annotation", faults)
+            cordons = {name: _pin(name, each, entries) for name, each in cordons.items()}
+            self._on_faults(_faults(cordons))
+            self._warn_of_unmatched(cordons, entries)
+            if cordons != self._cordons:
+                fields = {"cordons": {name: each._asdict() for name, each in cordons.items()}}
+                self._writer.save(self._path, fields, "the node's cordons")
+            self._cordons = cordons
 
     def _read(self, annotations: Mapping[str, str]) -> dict[str, Cordon]:
         cordons = {}
@@ -68,29 +71,30 @@ class NodeCordons:
                 cordons[name] = old._replace(reason=reason)
         return cordons
 
-    def _pin(self, name: str, cordon: Cordon) -> Cordon:
-        if cordon.targets:
-            return cordon
-        entries = self._board.placement.entries
-        matches = look_up(entries, name) | look_up(entries, _spelled_out(name))
-        return cordon._replace(targets=tuple(matches))
-
-    def _sync(self) -> None:
-        self.apply()
-        if (cordons := self._cordons) is None:
-            return
+    def _warn_of_unmatched(self, cordons: Mapping[str, Cordon], entries: Sequence[Entry]) -> None:
         unmatched = {name for name, cordon in cordons.items() if not cordon.targets}
         for name in sorted(unmatched - self._unmatched):
-            known = ", ".join(str(entry.unit) for entry in self._board.placement.entries[:16])
+            known = ", ".join(str(entry.unit) for entry in entries[:16])
             message = f"the annotation {PREFIX}{name} matches no device; there is {known or 'none'}"
             log.warning("%s", message)
             self._record(Event("Warning", "CordonMatchesNoDevice", message))
         self._unmatched = unmatched
-        self.saver.wake()
 
-    def _save(self) -> None:
-        if (cordons := self._cordons) is not None:
-            statefile.save(self._path, {"cordons": {n: c._asdict() for n, c in cordons.items()}})
+
+def _pin(name: str, cordon: Cordon, entries: Sequence[Entry]) -> Cordon:
+    if cordon.targets:
+        return cordon
+    matches = look_up(entries, name) | look_up(entries, _spelled_out(name))
+    return cordon._replace(targets=tuple(matches))
+
+
+def _faults(cordons: Mapping[str, Cordon]) -> Faults:
+    faults: dict[str, tuple[Fault, ...]] = {}
+    for name, (reason, since, targets) in cordons.items():
+        text = f"cordoned by annotation: {reason}" if reason else "cordoned by annotation"
+        for target in targets or [_spelled_out(name)]:
+            faults[target] = (*faults.get(target, ()), Fault("cordon", text, since))
+    return faults
 
 
 def _spelled_out(name: str) -> str:

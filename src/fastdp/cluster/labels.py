@@ -1,18 +1,18 @@
 """Labels the node with its GPUs."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from fastdp.cluster.api import Api
-from fastdp.inventory.inventory import Snapshot
+from fastdp.inventory.kind import Item
 
 
-def describe(snapshot: Snapshot) -> dict[str, str]:
+def describe(resource: str, present: Sequence[Item]) -> dict[str, str]:
     """The labels for one resource's GPUs that are there, healthy or not."""
-    gpus = [facts for item in snapshot.present() if (facts := item.facts()).product]
+    gpus = [facts for item in present if (facts := item.facts()).product]
     if not gpus:
         return {}
-    domain, _, name = snapshot.resource.name.partition("/")
+    domain, _, name = resource.partition("/")
     key = f"{domain}/{name[:57]}"
     models = {str(gpu.product) for gpu in gpus}
     model = models.pop() if len(models) == 1 else "mixed"

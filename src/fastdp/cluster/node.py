@@ -47,21 +47,21 @@ class NodeWatch:
 class NodeLabels:
     """The labels are stored, so that a start during an API outage serves what it served before."""
 
-    def __init__(self, watch: NodeWatch, state_dir: str) -> None:
-        self._watch, self._path = watch, state_path(state_dir, "labels")
-        self.stored = stored_labels(state_dir)  # As they were when this object was made.
-        self.worker = Periodic("store the node's labels", self._store, 3600)
-        watch.subscribe(self.worker.wake)
+    def __init__(self, watch: NodeWatch, state_dir: str, writer: statefile.Writer) -> None:
+        self._watch, self._writer, self._path = watch, writer, state_path(state_dir, "labels")
+        self._stored = stored_labels(state_dir)
+        watch.subscribe(self._store)
+        self._store()
 
     @property
     def current(self) -> Mapping[str, str] | None:
         """None if they have never been seen."""
         metadata = self._watch.metadata
-        return metadata["labels"] if metadata else self.stored
+        return metadata["labels"] if metadata else self._stored
 
     def _store(self) -> None:
         if metadata := self._watch.metadata:
-            statefile.save(self._path, {"labels": metadata["labels"]})
+            self._writer.save(self._path, {"labels": metadata["labels"]}, "the node's labels")
 
 
 def stored_labels(state_dir: str) -> Mapping[str, str] | None:

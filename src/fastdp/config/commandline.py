@@ -69,8 +69,9 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
         health=_health(given),
         state_dir=given.state_dir,
         bypath=given.bypath,
+        specs=cdi,
         cdi=cdi if given.cdi else None,
-        dra=_dra(given, cdi),
+        dra=_dra(given),
         observe=_observe(given),
         cluster=_cluster(given),
         check_period=given.allocation_check_period,
@@ -111,7 +112,7 @@ def _health(given: Flags) -> settings.HealthConfig:
     )
 
 
-def _dra(given: Flags, cdi: settings.Cdi) -> settings.DraConfig | None:
+def _dra(given: Flags) -> settings.DraConfig | None:
     driver, share, evict = given.dra_driver, given.share_mode, given.dra_evict
     if not given.dra:
         for flag, used in ("dra-driver", driver), ("share-mode", share), ("dra-evict", evict):
@@ -120,7 +121,7 @@ def _dra(given: Flags, cdi: settings.Cdi) -> settings.DraConfig | None:
         return None
     if given.enable_monitoring:
         raise Error("--enable-monitoring does not go with --dra: use a claim with adminAccess")
-    return settings.DraConfig(driver or None, share, evict, cdi)
+    return settings.DraConfig(driver or None, share, evict)
 
 
 def _enforce(given: Flags) -> settings.EnforceConfig:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from fastdp.allocations.holders import Holders
-from fastdp.allocations.offer import Offer
 from fastdp.cluster import condition, labels
 from fastdp.cluster.announcer import Announcer
 from fastdp.cluster.api import Api
@@ -12,60 +10,40 @@ from fastdp.cluster.cordons import NodeCordons
 from fastdp.cluster.events import Event, Recorder
 from fastdp.cluster.node import NodeLabels, NodeWatch
 from fastdp.cluster.rejected import delete_rejected
-from fastdp.daemon.sources import Kinds
-from fastdp.health.board import Board
-from fastdp.health.changelog import Change
-from fastdp.inventory.capabilities import (
-    LabelsNode,
-)
-from fastdp.model import Pod
+from fastdp.daemon.core import Core
+from fastdp.inventory.capabilities import LabelsNode
 from fastdp.runtime.periodic import Periodic
-from fastdp.runtime.supervisor import Supervisor
-from fastdp.settings import Config
 
 
 class Cluster:
-    def __init__(
-        self,
-        config: Config,
-        kinds: Kinds,
-        board: Board,
-        offers: Callable[[], Sequence[Offer]],
-        holders: Holders,
-        supervisor: Supervisor,
-    ) -> None:
-        self._config, self._kinds, self._board = config, kinds, board
-        self._offers, self._supervisor = offers, supervisor
-        config.cluster.check_node()
-        self.api, self._node = Api(config.cluster.kubeconfig), config.cluster.node
+    def __init__(self, core: Core) -> None:
+        self._core, config = core, core.config.cluster
+        config.check_node()
+        self.api, self._node = Api(config.kubeconfig), config.node
         self.workers: dict[str, Periodic] = {}
-        """To be started once the resources are on offer, and woken after each edit."""
+        """To be started once the resources are on offer."""
         self._labels: NodeLabels | None = None
-        self._announcer = self._announce(holders) if config.cluster.events else None
-        self._cordons = self._follow_cordons() if config.cluster.cordons else None
-        if config.cluster.labels is not None:
-            self._label(config.cluster.labels)
-        if config.cluster.delete_rejected:
+        if config.events:
+            self._announce()
+        self._cordons = self._follow_cordons() if config.cordons else None
+        if config.labels is not None:
+            self._label(config.labels)
+        if config.delete_rejected:
             self._delete_rejected()
 
-    def on_change(self, change: Change) -> None:
-        if self._announcer:
-            self._announcer.note(change)
-            self.workers["condition"].wake()
-
-    def warn(self, reason: str, message: str, pods: Sequence[Pod]) -> None:
-        """Makes an Event on the node, and one on each pod."""
-        for pod in (None, *pods) if self._announcer else ():
-            self._recorder.record(Event("Warning", reason, message, pod))
+    def warn(self, reason: str, message: str) -> None:
+        if self._core.config.cluster.events:
+            self._recorder.record(Event("Warning", reason, message))
 
     def apply_cordons(self) -> None:
+        """Call it once the devices are known, and before they are offered."""
         if self._cordons:
+            self._watch.subscribe(self._cordons.apply)
             self._cordons.apply()
 
     def follow_labels(self, on_change: Callable[[], object]) -> NodeLabels:
-        self._labels = NodeLabels(self._watch, self._config.state_dir)
+        self._labels = NodeLabels(self._watch, self._core.config.state_dir, self._core.writer)
         self._watch.subscribe(on_change)
-        self._supervisor.start("node labels", self._labels.worker)
         return self._labels
 
     def unready(self) -> list[str]:
@@ -76,50 +54,61 @@ class Cluster:
     def _watch(self) -> NodeWatch:
         watch = NodeWatch(self.api, self._node)
         watch.look_first()
-        self._supervisor.start("node", watch.worker)
+        self._core.supervisor.start("node", watch.worker)
         return watch
 
     @cached_property
     def _recorder(self) -> Recorder:
         # It has a client of its own, since a Retry-After for Events would make Prepare wait too.
-        recorder = Recorder(Api(self._config.cluster.kubeconfig), self._node)
+        recorder = Recorder(Api(self._core.config.cluster.kubeconfig), self._node)
         self.workers["events"] = recorder.worker
         return recorder
 
-    def _announce(self, holders: Holders) -> Announcer:
-        announcer = Announcer(self._recorder.record, self._offers, holders)
-        sync = condition.Condition(self.api, self._node, self._offers).sync
-        self.workers["announcer"] = announcer.worker
-        self.workers["condition"] = Periodic("set the condition", sync, condition.HEARTBEAT, 1.0)
-        return announcer
+    def _announce(self) -> None:
+        core, servers = self._core, self._core.servers
+        announcer = Announcer(self._recorder.record, core.refreshed, servers.defers)
+        sync = condition.Condition(self.api, self._node, core.snapshot, core.changes, servers).sync
+        setter = Periodic("set the condition", sync, condition.HEARTBEAT, 1.0)
+        self.workers |= {"announcer": announcer.worker, "condition": setter}
+        core.changes.subscribe(announcer.note)
+        core.changes.subscribe(setter.wake)
 
     def _follow_cordons(self) -> NodeCordons:
-        state_dir = self._config.state_dir
-        cordons = NodeCordons(self._watch, self._board, state_dir, self._recorder.record)
-        self.workers |= {"node cordons": cordons.worker, "stored cordons": cordons.saver}
-        self._board.subscribe(cordons.worker.wake)  # A new device may be the one that is named.
+        core = self._core
+        cordons = NodeCordons(
+            self._watch,
+            core.snapshot,
+            core.config.state_dir,
+            core.writer,
+            on_faults=lambda faults: core.reconciler.set_faults("annotation", faults),
+            record=self._recorder.record,
+        )
+        # A new device may be the one that is named.
+        core.reconciler.follow_devices(lambda _: cordons.apply())
         return cordons
 
     def _label(self, fixed: Sequence[tuple[str, str]]) -> None:
         def wanted() -> dict[str, str]:
-            found: dict[str, str] = {}
-            snapshots = self._board.snapshots()
-            for snapshot in snapshots:
-                found |= labels.describe(snapshot)
-            for kind in self._kinds.loaded.values():
+            snapshot, found = self._core.snapshot(), dict[str, str]()
+            for name, items in snapshot.placement.by_resource.items():
+                found |= labels.describe(name, snapshot.present(items))
+            present = snapshot.present(snapshot.placement.items)
+            for kind in self._core.kinds.loaded.values():
                 if isinstance(kind, LabelsNode):
-                    found |= kind.labels(
-                        [i for s in snapshots if s.kind is kind for i in s.present()]
-                    )
+                    found |= kind.labels([item for item in present if item.kind is kind])
             return found | dict(fixed)
 
         sync = labels.Labeller(self.api, self._node, wanted).sync
-        self.workers["labels"] = Periodic("label the node", sync, self._config.check_period, 0.5)
-        self._board.subscribe(self.workers["labels"].wake)
+        worker = Periodic("label the node", sync, self._core.config.check_period, 0.5)
+        self.workers["labels"] = worker
+        self._core.reconciler.follow_devices(worker.wake)
 
     def _delete_rejected(self) -> None:
-        self.workers["rejected"] = Periodic(
-            "delete rejected pods",
-            lambda: delete_rejected(self.api, self._node, {each.name for each in self._offers()}),
-            self._config.check_period,
-        )
+        def delete() -> None:
+            snapshot = self._core.snapshot()
+            delete_rejected(
+                self.api, self._node, {*snapshot.placement.by_resource, *snapshot.lists}
+            )
+
+        period = self._core.config.check_period
+        self.workers["rejected"] = Periodic("delete rejected pods", delete, period)

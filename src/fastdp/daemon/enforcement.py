@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING
 
-from fastdp.allocations.holders import Holders
-from fastdp.allocations.offer import Offer
 from fastdp.allocations.shares import Eviction, Status, Tenant
+from fastdp.daemon.core import Core
 from fastdp.model import Error, Sample
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Worker
-from fastdp.settings import Config
 
 if TYPE_CHECKING:
+    from fastdp.dra.reservations import Reservations
     from fastdp.enforce.limits import Limiter
     from fastdp.enforce.offences import Offence
 
@@ -22,19 +21,13 @@ _KEPT_EVICTIONS = 20
 
 
 class Enforcer:
-    def __init__(
-        self,
-        config: Config,
-        offers: Callable[[], Sequence[Offer]],
-        holders: Callable[[], Holders],
-        refresh_pods: Callable[[], object],
-    ) -> None:
-        self._config, self._offers = config, offers
+    def __init__(self, core: Core, reservations: Callable[[], Sequence["Reservations"]]) -> None:
+        self._core, self._reservations, means = core, reservations, core.config.enforce.means
         self.workers: dict[str, Worker] = {}
         self._statuses: list[Callable[[Tenant], Status]] = []
         self._evictions: list[Eviction] = []  # Replaced, never changed in place.
-        self._limiter = self._limit(refresh_pods) if "limit" in config.enforce.means else None
-        self.on_sample = self._evict(holders()) if "evict" in config.enforce.means else None
+        self._limiter = self._limit() if "limit" in means else None
+        self.on_sample = self._evict() if "evict" in means else None
 
     def on_prepared(self, pods: Set[str]) -> None:
         if self._limiter:
@@ -51,13 +44,20 @@ class Enforcer:
     def evictions(self) -> Sequence[Eviction]:
         return self._evictions
 
-    def _limit(self, refresh_pods: Callable[[], object]) -> "Limiter":
+    def _limit(self) -> "Limiter":
         from fastdp.enforce.dmem import Cgroups
         from fastdp.enforce.limits import Limiter
         from fastdp.host.follow import Follower
 
-        cgroups = Cgroups(self._config.host.cgroups)
-        limiter = Limiter(cgroups, self._offers, refresh_pods)
+        def refresh_pods() -> None:
+            for each in self._reservations():
+                each.refresh()
+
+        def stale() -> set[str]:
+            return set().union(*(each.stale for each in self._reservations()))
+
+        cgroups = Cgroups(self._core.config.host.cgroups)
+        limiter = Limiter(cgroups, self._core.snapshot, refresh_pods, stale)
         # These are two threads, so that a slow API server holds up no limit that we know already.
         keeper = Periodic("set memory limits", limiter.apply, _LIMIT_PERIOD)
         finder = Periodic("find pods that share a claim", limiter.find_new_pods, _LIMIT_PERIOD)
@@ -75,19 +75,27 @@ class Enforcer:
         self._statuses.append(limiter.status)
         return limiter
 
-    def _evict(self, holders: Holders) -> Callable[[Sample], None]:
+    def _evict(self) -> Callable[[Sample], None]:
         from fastdp.cluster.api import Api
         from fastdp.enforce.evictor import Evictor
         from fastdp.enforce.locks import Locks
         from fastdp.enforce.monitor import Monitor
         from fastdp.enforce.pods import Pods
 
-        config, period = self._config, self._config.observe.sample_period
+        core, config = self._core, self._core.config
+        period = config.observe.sample_period
         max_age, compute = 2 * period + 3, "compute" in config.enforce.means
         # It has a client of its own, since a budget's Retry-After would make Prepare wait too.
         pods = Pods(Api(config.cluster.kubeconfig), config.cluster.node)
         locks = Locks(config.state_dir)
-        monitor = Monitor(self._offers, holders, locks, compute=compute, max_gap=max_age)
+        monitor = Monitor(
+            core.snapshot,
+            core.refreshed,
+            core.servers.defers,
+            locks,
+            compute=compute,
+            max_gap=max_age,
+        )
         evictor = Evictor(monitor, pods, self._evicted, grace=config.enforce.grace, max_age=max_age)
         worker = self.workers["evictions"] = Periodic("evict pods", evictor.act, max_age)
         self._statuses.append(evictor.status)
@@ -101,6 +109,6 @@ class Enforcer:
     def _evicted(self, offence: "Offence") -> None:
         latest = Eviction(offence.tenant, offence.of, time.time())
         self._evictions = [*self._evictions, latest][-_KEPT_EVICTIONS:]
-        for offer in self._offers():
-            if any(i.unit.name == latest.tenant.device for i in offer.inventory.snapshot.items):
-                offer.counters.count("eviction", latest.tenant.device, latest.of)
+        for item in self._core.snapshot().placement.items:
+            if item.unit.name == latest.tenant.device:
+                self._core.counters.count(item.resource.name, "eviction", item.unit.name, latest.of)

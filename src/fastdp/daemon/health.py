@@ -1,31 +1,36 @@
-"""Wires the sources of faults to the board: the ledger and its poller, cordons, and extra nodes."""
+"""Wires the sources of faults to the reconciler: events, sensors, cordons and extra nodes."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from fastdp.health.board import Board
 from fastdp.health.cordons import Cordons
 from fastdp.health.poller import Poller
 from fastdp.health.table import FaultTable
 from fastdp.health.wedges import Wedges
 from fastdp.host.follow import Follower
+from fastdp.host.statefile import Writer
+from fastdp.model import Faults
 from fastdp.runtime.supervisor import Supervisor, Worker
 from fastdp.settings import Config, Resource
 
 
 class Health:
-    def __init__(self, config: Config, board: Board, supervisor: Supervisor) -> None:
-        self._config, self._board, self._supervisor = config, board, supervisor
-        self.wedges, work = Wedges(config.state_dir, config.host), threading.Event()
-        self.ledger = FaultTable(
-            config.health,
-            self.wedges,
-            on_faults=partial(board.set_faults, "health"),
-            on_work=work.set,
+    def __init__(
+        self,
+        config: Config,
+        set_faults: Callable[[str, Faults], None],
+        writer: Writer,
+        supervisor: Supervisor,
+    ) -> None:
+        self._config, self._set_faults, self._supervisor = config, set_faults, supervisor
+        self.wedges, work = Wedges(config.state_dir, config.host, writer), threading.Event()
+        if config.state_dir:
+            writer.when_idle(self.wedges.reload)
+        self.table = FaultTable(
+            config.health, self.wedges, on_faults=partial(set_faults, "health"), on_work=work.set
         )
-        self._poller = supervisor.start("health", Poller(self.ledger, config.health.period, work))
-        supervisor.start("wedges", self.wedges)
+        self._poller = supervisor.start("health", Poller(self.table, config.health.period, work))
         self._extras: Worker | None = None
         self._extra_nodes: set[str] = set()
         self._cordons = None if "cordon" in config.health.disabled else Cordons(config.state_dir)
@@ -37,7 +42,7 @@ class Health:
     def read_cordons(self) -> None:
         with self._reading:
             cordons = self._cordons.read() if self._cordons else {}
-            self._board.set_faults("cordon", {name: (fault,) for name, fault in cordons.items()})
+            self._set_faults("cordon", {name: (fault,) for name, fault in cordons.items()})
 
     def prepare(self, resources: Sequence[Resource]) -> None:
         """Looks at whatever these resources add, so that their first lists have its faults."""
@@ -50,7 +55,5 @@ class Health:
             if self._extras:
                 self._supervisor.stop(self._extras)
             self._extra_nodes, extras = nodes, ExtraNodes(nodes, self._config.host)
-            follower = Follower(
-                extras.paths, lambda: self._board.set_faults("extra", extras.read())
-            )
+            follower = Follower(extras.paths, lambda: self._set_faults("extra", extras.read()))
             self._extras = self._supervisor.start("extra nodes", follower)

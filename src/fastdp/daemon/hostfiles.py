@@ -1,64 +1,58 @@
-"""Runs the workers behind the host files that replies name: CDI specs and by-path links."""
+"""Keeps the host files that replies name, CDI specs and by-path links, in line with the snapshot.
+
+The kubelet replays old replies, so those files must follow the hardware for as long as a pod lives.
+"""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from time import monotonic
 
-from fastdp.allocations.offer import Offer
-from fastdp.daemon.sources import Kinds
-from fastdp.health.board import Board
+from fastdp.daemon.core import Core
 from fastdp.host.follow import RESCAN_PERIOD
-from fastdp.model import Error
-from fastdp.runtime.latency import HEAD_START
+from fastdp.inventory.capabilities import KeepsFiles
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.model import Error, is_lost
 from fastdp.runtime.periodic import Periodic
-from fastdp.runtime.supervisor import Supervisor
 from fastdp.runtime.watchdog import unwatched
-from fastdp.settings import Config
 
 
 class HostFiles:
-    def __init__(
-        self,
-        config: Config,
-        kinds: Kinds,
-        board: Board,
-        offers: Callable[[], Sequence[Offer]],
-        supervisor: Supervisor,
-    ) -> None:
-        self._config, self._kinds, self._board = config, kinds, board
-        self._offers, self._supervisor = offers, supervisor
-        self._started = False
+    """Its constructor writes them once, since they must be right before the kubelet connects."""
 
-    def start(self) -> None:
-        """Is called before the resources are opened, at the start and after each edit."""
-        if not (self._config.cdi or self._config.bypath == "links"):
-            return
-        with unwatched(), contextlib.suppress(Error, OSError):  # The keeper tries again.
-            self._keep()  # They must be right before the kubelet can replay a reply.
-        if not self._started:
-            self._started = True
-            keeper = Periodic("write files", self._keep, RESCAN_PERIOD, HEAD_START)
-            self._board.subscribe(keeper.wake)
-            self._supervisor.start("files", keeper)
-            dropper = Periodic("remove unused files", self._drop, self._config.check_period)
-            self._supervisor.start("unused files", dropper)
+    def __init__(self, core: Core) -> None:
+        self._core, self._drop_at = core, monotonic() + core.config.check_period
+        period = min(RESCAN_PERIOD, core.config.check_period)
+        self.worker = Periodic("write files", self._sync, period)
+        with unwatched(), contextlib.suppress(Error, OSError):  # The worker tries again.
+            self._sync()
 
-    def _keep(self) -> None:
-        self._for_each_own(lambda offer: offer.editor.keep_files())
-
-    def _drop(self) -> None:
-        def drop(offer: Offer) -> None:
-            if offer.listening:  # Otherwise another instance may be handing them out.
-                offer.editor.drop_files(offer.mounted)
-
-        self._for_each_own(drop)
-
-    def _for_each_own(self, work: Callable[[Offer], None]) -> None:
-        failures = []
-        for offer in self._offers():
+    def _sync(self) -> None:
+        core, snapshot, failures = self._core, self._core.snapshot(), []
+        if drops := monotonic() >= self._drop_at:
+            self._drop_at = monotonic() + core.config.check_period
+        plugins = {each.name: core.config.plugin(each) for each in snapshot.placement.resources}
+        held = (each.terms for each in snapshot.every_allocation())
+        served = {*snapshot.lists, *snapshot.drivers}
+        pairs = {*plugins.items(), *((t.resource, t.plugin) for t in held if t.plugin in served)}
+        for resource, plugin in sorted(pairs):
             try:
-                if not offer.defers():
-                    work(offer)
+                if not core.servers.defers(plugin):
+                    # Unless the kubelet calls us, another instance may be handing them out.
+                    self._keep(
+                        snapshot, resource, plugin, drops and core.servers.is_listening(plugin)
+                    )
             except (Error, OSError) as failure:  # The other resources still need their turn.
                 failures.append(failure)
         if failures:
             raise failures[0]
+
+    def _keep(self, snapshot: Snapshot, resource: str, plugin: str, drops: bool) -> None:
+        spec = self._core.state.editor.spec(resource) if resource == plugin else None
+        is_written = not spec or spec.sync()
+        for kind, units in snapshot.placement.found:
+            if isinstance(kind, KeepsFiles):
+                present = [unit for unit in units if not is_lost(snapshot.faults.get(unit.key, ()))]
+                kind.keep_files(resource, present)
+                if drops:
+                    kind.drop_files(resource, self._core.records.mounted)
+        if not is_written:
+            raise Error(f"the CDI spec of {resource} is not written")

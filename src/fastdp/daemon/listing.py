@@ -4,24 +4,24 @@ from collections.abc import Mapping
 
 from fastdp.health.cordons import Cordons
 from fastdp.host import Host
-from fastdp.inventory.kind import Item, Kind
-from fastdp.inventory.missing import shortfalls
-from fastdp.inventory.placement import Placement, Skipped, as_seen_by, reached_by
+from fastdp.inventory.kind import Item
+from fastdp.inventory.missing import missing_devices
+from fastdp.inventory.placement import Skipped, as_seen_by, reached_by
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Fault, Faults, explain
 from fastdp.observe.view import Record, fault_record
-from fastdp.settings import Config, Resource
+from fastdp.settings import Config
 
 
-def describe(
-    config: Config, resources: Mapping[Resource, Kind], placement: Placement, faults: Faults
-) -> Record:
-    """`faults` is by unit key. A device with no entry there has no known health."""
+def describe(config: Config, snapshot: Snapshot, *, knows_health: bool) -> Record:
     cordons = {} if "cordon" in config.health.disabled else Cordons(config.state_dir).read()
+    placement = snapshot.placement
+    faults = {i.unit.key: snapshot.faults_of(i) for i in placement.items if knows_health}
     return {
         "devices": [_record(entry, cordons, faults, config.host) for entry in placement.entries],
         "shortfalls": [
             {"resource": each.resource, "empty": each.is_empty, "reasons": each.reasons}
-            for each in shortfalls(resources, placement)
+            for each in missing_devices(placement)
         ],
     }
 

@@ -1,4 +1,4 @@
-"""Stores a refused config edit, so that a restart does not apply it unseen.
+"""Stores the last good config beside an invalid edit, so that a restart still serves it.
 
 The file STATE_DIR/refused-v1/CHECKSUM.json is named after what was refused, since several daemons
 may share the directory.
@@ -8,10 +8,9 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fastdp.allocations.promises import Stake
 from fastdp.host import statefile
 from fastdp.runtime.watchdog import unwatched
 
@@ -23,28 +22,22 @@ class Inputs(NamedTuple):
     labels: dict[str, str]  # Those of the selectors that the node met.
 
 
-class Record(NamedTuple):
-    last_good: Inputs
-    stakes: Sequence[Stake]
-
-
 class Refusals:
     def __init__(self, state_dir: str) -> None:
         self._folder = os.path.join(state_dir, "refused-v1")
         self._standing: str | None = None
 
     @unwatched()
-    def recall(self, refused: Inputs) -> Record | None:
-        if record := statefile.load(path := self._path(refused), _decode):
+    def recall(self, refused: Inputs) -> Inputs | None:
+        """The last good inputs, if these were refused."""
+        if last_good := statefile.load(path := self._path(refused), _decode):
             self._replace(path)
-        return record
+        return last_good
 
-    def store(self, refused: Inputs, record: Record) -> None:
+    def store(self, refused: Inputs, last_good: Inputs) -> None:
         """Replaces the earlier refusal. Raises OSError."""
-        stakes = [stake._asdict() for stake in record.stakes]
-        statefile.save(
-            path := self._path(refused), {**record.last_good._asdict(), "stakes": stakes}
-        )
+        # The format requires `stakes`, which only a valid edit could have had.
+        statefile.save(path := self._path(refused), {**last_good._asdict(), "stakes": []})
         self._replace(path)
 
     @unwatched()
@@ -62,10 +55,7 @@ class Refusals:
         return os.path.join(self._folder, f"{checksum:08x}.json")
 
 
-def _decode(record: dict[str, Any]) -> Record:
-    stakes = [
-        Stake(each["change"], each["resource"], each["driver"], list(map(str, each["ids"])))
-        for each in record["stakes"]
-    ]
-    texts = {path: str(text) for path, text in record["texts"].items()}
-    return Record(Inputs(texts, dict(record["labels"])), stakes)
+def _decode(record: dict[str, Any]) -> Inputs:
+    return Inputs(
+        {path: str(text) for path, text in record["texts"].items()}, dict(record["labels"])
+    )

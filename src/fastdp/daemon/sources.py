@@ -1,24 +1,16 @@
 """Keeps one thread running for each batch of resources that a kind scans."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fastdp import kinds
-from fastdp.health.board import Board
-from fastdp.health.feed import Feed
+from fastdp.daemon.reconciler import Reconciler, Source
 from fastdp.health.table import FaultTable
 from fastdp.inventory.kind import Kind
-from fastdp.inventory.placement import Found
-from fastdp.inventory.roster import Roster
 from fastdp.runtime.supervisor import Supervisor, Worker
 from fastdp.settings import Config, Resource
 
 Batch = tuple[Kind, tuple[Resource, ...]]
-
-
-class Source(NamedTuple):
-    roster: Roster
-    worker: Worker
+Running = dict[Batch, tuple[Source, Worker]]
 
 
 class Kinds:
@@ -45,29 +37,25 @@ class Kinds:
 
 class Sources:
     def __init__(
-        self, kinds: Kinds, board: Board, ledger: FaultTable, supervisor: Supervisor
+        self, kinds: Kinds, reconciler: Reconciler, faults: FaultTable, supervisor: Supervisor
     ) -> None:
-        self._kinds, self._board, self._ledger, self._supervisor = kinds, board, ledger, supervisor
-        self.running: dict[Batch, Source] = {}
+        self._kinds, self._reconciler, self._faults = kinds, reconciler, faults
+        self._supervisor, self._running = supervisor, Running()
 
-    def prepare(self, resources: Sequence[Resource]) -> dict[Batch, Source]:
+    def prepare(self, resources: Sequence[Resource]) -> Running:
         """The sources that the resources need. A new one has scanned once, but is not running."""
         # Hardware stays watched when its last resource goes, or its uevents would be missed.
-        hardware = [kind.name for kind, _ in self.running if kind.is_hardware]
+        hardware = [kind.name for kind, _ in self._running if kind.is_hardware]
         batches = self._kinds.batches(resources, also=hardware)
-        return {batch: self.running.get(batch) or self._source(*batch) for batch in batches}
+        return {batch: self._running.get(batch) or self._make(*batch) for batch in batches}
 
-    def switch_to(self, sources: dict[Batch, Source]) -> None:
-        for batch in self.running.keys() - sources.keys():
-            self._supervisor.stop(self.running[batch].worker)
-        for batch in sources.keys() - self.running.keys():
-            self._supervisor.start(batch[0].name, sources[batch].worker)
-        self.running = sources
+    def switch_to(self, sources: Running) -> None:
+        for batch in self._running.keys() - sources.keys():
+            self._supervisor.stop(self._running[batch][1])
+        for batch in sources.keys() - self._running.keys():
+            self._supervisor.start(batch[0].name, sources[batch][1])
+        self._running = sources
 
-    def _source(self, kind: Kind, resources: Sequence[Resource]) -> Source:
-        feed = Feed(kind, self._board, self._ledger)
-        return Source(feed.roster, kind.watch(resources, feed))
-
-
-def found_by(sources: dict[Batch, Source]) -> Found:
-    return [(source.roster.kind, source.roster.units) for source in sources.values()]
+    def _make(self, kind: Kind, resources: Sequence[Resource]) -> tuple[Source, Worker]:
+        source = Source(kind, self._reconciler, self._faults)
+        return source, kind.watch(resources, source)

@@ -1,37 +1,34 @@
 """What the daemon would do with each device, for the commands. It starts no thread."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
-from fastdp.daemon.plan import expand, place_checked
+from fastdp.daemon.plan import Observed, plan, validate
 from fastdp.daemon.sources import Kinds
-from fastdp.inventory.kind import Kind
-from fastdp.inventory.placement import Placement
+from fastdp.inventory.placement import Found
+from fastdp.inventory.scan import Scan
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.settings import Config, Resource
 
 log = logging.getLogger(__name__)
 
 
-class Survey(NamedTuple):
-    resources: dict[Resource, Kind]
-    placement: Placement
-
-
-def survey(config: Config) -> Survey:
+def survey(config: Config) -> Snapshot:
     resources = config.resources
     if config.files:
         from fastdp.config import load
 
         resources = load.resources(load.read(config), config, partial(_matches, config))
     # Cards are shown even if no resource asks for any, since that is what people look for first.
-    kinds = Kinds(config)
-    batches = kinds.batches(resources, also=["drm"])
-    found = [(kind, kind.scan(batch)) for kind, batch in batches]
-    offered = expand(found, resources)
-    placement = place_checked(found, offered, config)
-    return Survey({each: kinds[each.kind] for each in offered}, placement)
+    batches = Kinds(config).batches(resources, also=["drm"])
+    return try_out([(kind, kind.scan(batch)) for kind, batch in batches], resources)
+
+
+def try_out(found: Found, resources: Sequence[Resource]) -> Snapshot:
+    """Raises Error if the daemon would refuse them."""
+    validate(found, resources)
+    return plan(Observed(resources, [Scan(kind, tuple(units)) for kind, units in found]))
 
 
 def _matches(config: Config, selector: Mapping[str, str]) -> bool:

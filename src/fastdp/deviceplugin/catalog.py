@@ -1,14 +1,14 @@
-"""A set of devices prepared for the wire, so that a change of health costs only a join."""
+"""A device list prepared for the wire, so that a change of health costs only a join."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from fastdp.api import deviceplugin_pb2 as pb
-from fastdp.inventory.kind import Item
 from fastdp.inventory.limits import MAX_LIST_BYTES
-from fastdp.model import ContainerEdits, Device, Faults, combine
+from fastdp.inventory.snapshot import Listed
+from fastdp.model import ContainerEdits, Faults
 
 log = logging.getLogger(__name__)
 
@@ -16,120 +16,77 @@ _MAX_PREPARED_BYTES = 256 << 10  # For the lists that would follow each device's
 
 
 class _Encoded(NamedTuple):
-    """A device's part of a list. Encoded messages add up to the message with all their items."""
+    """A part of a list. Encoded messages add up to the message with all their items."""
 
-    device: Device
+    row: Listed
     healthy: bytes
     unhealthy: bytes
 
+    def under(self, faults: Faults) -> bytes:
+        own = faults.get(self.row.key)
+        is_spared = own and self.row.is_held and all(each.check == "cordon" for each in own)
+        return self.unhealthy if own and not is_spared else self.healthy
+
 
 class Catalog:
-    def __init__(self, devices: list[Device], previous: "Catalog | None" = None) -> None:
-        self.devices = devices
-        self.left_out: list[str] = []
-        self._encoded: dict[str, _Encoded] = {}
-        self._replies: dict[str, bytes] = {}
-        known = previous._encoded if previous else {}
+    def __init__(self, rows: Sequence[Listed], previous: "Catalog | None" = None) -> None:
+        self.rows = rows
+        self._encoded: list[_Encoded] = []
+        self._by_key: dict[str, list[_Encoded]] = defaultdict(list)
+        self._left_out: list[str] = []
         room = MAX_LIST_BYTES
-        for device in devices:
-            encoded = known.get(device.name)
-            if not (encoded and _listed_alike(encoded.device, device)):
-                encoded = _Encoded(device, _encode(device, "Healthy"), _encode(device, "Unhealthy"))
+        for row in rows:
+            known = previous._by_key.get(row.key, ()) if previous and not row.is_held else ()
+            encoded = next((each for each in known if each.row == row), None) or _Encoded(
+                row, _encode(row, "Healthy"), _encode(row, "Unhealthy")
+            )
             if len(encoded.unhealthy) <= room:
                 room -= len(encoded.unhealthy)
-                self._encoded[device.name] = encoded
+                self._encoded.append(encoded)
+                self._by_key[row.key].append(encoded)
             else:
-                self.left_out.append(device.name)
-        if self.left_out and not (previous and previous.left_out == self.left_out):
+                self._left_out.append(row.ids[0])
+        if self._left_out and not (previous and previous._left_out == self._left_out):
             log.error(
-                "leaving out %s: the list would pass the kubelet's 4 MiB; use fewer shares",
-                ", ".join(self.left_out),
+                "leaving out %s and their like: the list would pass 4 MiB; use fewer shares",
+                ", ".join(self._left_out),
             )
-        self._all_healthy: bytes = b"".join([each.healthy for each in self._encoded.values()])
-        self._first_losses: dict[str, bytes] = {}  # What that list becomes, by the lost device.
-        if previous and known == self._encoded and previous._all_healthy == self._all_healthy:
-            self._first_losses = previous._first_losses
-        elif len(self._encoded) * len(self._all_healthy) <= _MAX_PREPARED_BYTES:
-            self._first_losses = {
-                name: self._all_healthy.replace(each.healthy, each.unhealthy, 1)
-                for name, each in self._encoded.items()
-            }
+        self._all_healthy = b"".join([each.healthy for each in self._encoded])
+        self._first_losses: dict[str, bytes] = {}  # What that list becomes, by the lost unit's key.
+        if len(self._by_key) * len(self._all_healthy) <= _MAX_PREPARED_BYTES:
+            self._first_losses = {k: self.after_loss(self._all_healthy, k) for k in self._by_key}
 
     def listing(self, faults: Faults) -> bytes:
-        if not faults:
+        if not faults or faults.keys().isdisjoint(self._by_key):
             return self._all_healthy
-        return b"".join(
-            [e.unhealthy if name in faults else e.healthy for name, e in self._encoded.items()]
-        )
+        return b"".join([each.under(faults) for each in self._encoded])
 
-    def after_loss(self, listing: bytes, name: str, stays_listed: bool) -> bytes:
-        """What one of this catalog's listings becomes when a healthy device is lost."""
-        if listing is self._all_healthy and stays_listed and name in self._first_losses:
-            return self._first_losses[name]
-        if not (encoded := self._encoded.get(name)):
-            return listing
-        return listing.replace(encoded.healthy, encoded.unhealthy if stays_listed else b"", 1)
-
-    def reply(self, device: Device) -> bytes:
-        """The part of an Allocate reply that gives a container this device and nothing else."""
-        if device.name not in self._replies:
-            self._replies[device.name] = encode_edits(combine([device]))
-        return self._replies[device.name]
-
-    @cached_property
-    def owners(self) -> dict[str, int]:
-        """Each listed ID's device, as an index into `devices`."""
-        return {
-            each: index
-            for index, device in enumerate(self.devices)
-            if device.name in self._encoded
-            for each in device.ids
-        }
+    def after_loss(self, listing: bytes, key: str) -> bytes:
+        """What one of this catalog's listings becomes when a device is lost."""
+        if listing is self._all_healthy and key in self._first_losses:
+            return self._first_losses[key]
+        for row, healthy, unhealthy in self._by_key.get(key, ()):
+            listing = listing.replace(healthy, unhealthy if row.lingers else b"", 1)
+        return listing
 
 
-class Catalogs:
-    """Remembers the catalog of a resource's latest items. Any thread may ask."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[Sequence[Item], Catalog] = (), Catalog([])
-
-    def of(self, items: Sequence[Item]) -> Catalog:
-        if not (catalog := self.ready(items)):
-            catalog = Catalog([item.device for item in items], self._latest[1])
-            self._latest = items, catalog
-        return catalog
-
-    def ready(self, items: Sequence[Item]) -> Catalog | None:
-        """The latest catalog, if it has these devices. It often does when a GPU has returned."""
-        known, catalog = self._latest
-        if known is not items:
-            if [item.device for item in items] != catalog.devices:
-                return None
-            self._latest = items, catalog
-        return catalog
-
-
-def _listed_alike(old: Device, new: Device) -> bool:
-    return old is new or (old.ids == new.ids and old.numa_node == new.numa_node)
-
-
-def _encode(device: Device, health: str) -> bytes:
-    numa_node = device.numa_node
+def _encode(row: Listed, health: str) -> bytes:
+    numa_node = row.numa_node
     topology = None if numa_node is None else pb.TopologyInfo(nodes=[pb.NUMANode(ID=numa_node)])
     message = pb.ListAndWatchResponse()
-    for each in device.ids:
+    for each in row.ids:
         message.devices.add(ID=each, health=health, topology=topology)
     return message.SerializeToString()
 
 
-def encode_edits(grant: ContainerEdits) -> bytes:
+def encode_edits(edits: ContainerEdits) -> bytes:
     """One container's part of an Allocate reply."""
     message = pb.AllocateResponse()
-    edits = message.container_responses.add(envs=grant.env, annotations=grant.annotations)
-    for node in grant.nodes:
-        edits.devices.add(**vars(node))
-    for mount in grant.mounts:
-        edits.mounts.add(**vars(mount))
-    for name in grant.cdi_devices:
-        edits.cdi_devices.add(name=name)
+    reply = message.container_responses.add(envs=edits.env, annotations=edits.annotations)
+    for node in edits.nodes:
+        reply.devices.add(**vars(node))
+    for mount in edits.mounts:
+        reply.mounts.add(**vars(mount))
+    for name in edits.cdi_devices:
+        reply.cdi_devices.add(name=name)
     return message.SerializeToString()

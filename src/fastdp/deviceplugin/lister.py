@@ -1,21 +1,17 @@
 """Keeps one ListAndWatch stream up to date."""
 
 import threading
-from collections.abc import Iterator
-from time import monotonic, sleep
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
 
 import grpc
 
+from fastdp.allocations.state import NodeState
 from fastdp.api.shortcuts import Sender
-from fastdp.deviceplugin.catalog import Catalog, Catalogs
-from fastdp.health.counters import Counters
-from fastdp.inventory.inventory import Inventory, Snapshot
+from fastdp.deviceplugin.catalog import Catalog
+from fastdp.inventory.snapshot import Listed, Snapshot
 from fastdp.kubelet.link import Link
 from fastdp.runtime.latency import event_time
-
-# Seconds to pause after sending a loss. gRPC's writer and the kubelet may be waiting for this CPU,
-# and updating our own tables first would delay them.
-_SEND_TIME = 0.0005
 
 
 class Lister:
@@ -28,61 +24,61 @@ class Lister:
     def __init__(
         self,
         context: grpc.ServicerContext,
-        inventory: Inventory,
-        catalogs: Catalogs,
-        counters: Counters,
+        resource: str,
+        state: NodeState,
+        catalog_of: Callable[[Sequence[Listed]], Catalog],
         link: Link,
     ) -> None:
-        self._inventory, self._catalogs, self._counters, self._link = (
-            inventory,
-            catalogs,
-            counters,
+        self._resource, self._state, self._catalog_of, self._link = (
+            resource,
+            state,
+            catalog_of,
             link,
         )
         self._sending = threading.Lock()  # It is held from choosing a list until that has left.
         self._stream, self._sender = link.open(context), Sender(context, self._sending.release)
         self._sent: bytes | None = None
+        self._loss: bytes | None = None  # It was sent ahead of the next snapshot.
         self._resends = 0
-        self._catalog = Catalog([])  # It is the one that `_sent` came from.
+        self._catalog = Catalog(())  # It is the one that `_sent` came from.
 
     def lists(self) -> Iterator[bytes]:
-        stream, inventory = self._stream, self._inventory
-        if self._link.is_kubelets(stream):
-            inventory.subscribe(self._on_change)
-            inventory.subscribe_to_losses(self._on_loss)
-        else:  # Other clients must not take the publisher's time from the kubelet.
-            inventory.subscribe(stream.wake)
-        try:
+        stream, is_kubelets = self._stream, self._link.is_kubelets(self._stream)
+        # Other clients must not take the publisher's time from the kubelet.
+        hooks = (self._on_change, self._on_loss) if is_kubelets else (stream.wake, None)
+        with self._state.streams.subscribed(self._resource, *hooks):
             while stream.wait():
                 with self._sending:
-                    snapshot, caused_at = inventory.settled(), inventory.caused_at
+                    snapshot = self._state.snapshot()
                     if stream.muted:
                         continue
                     if self._resends != stream.resends:
                         self._sent, self._resends = None, stream.resends
-                    self._catalog = self._catalogs.of(snapshot.items)
+                    self._catalog = self._catalog_of(snapshot.lists.get(self._resource, ()))
                     listing = self._catalog.listing(snapshot.faults)
                     if listing != self._sent:
                         yield listing
                         if self._sent is not None and self._link.is_kubelets(stream):
-                            self._counters.sent(monotonic() - caused_at)
+                            self._count(snapshot.caused_at)
                     self._sent = listing
-        finally:
-            inventory.unsubscribe(self._on_change, self._on_loss, stream.wake)
 
-    def _on_loss(self, name: str, stays_listed: bool) -> None:
+    def _on_loss(self, key: str) -> None:
         if self._sending.acquire(False):
-            listing = self._catalog.after_loss(self._sent or b"", name, stays_listed)
-            if self._send(listing):
-                sleep(_SEND_TIME)
+            listing = self._catalog.after_loss(self._sent or b"", key)
+            self._loss = listing if self._send(listing) else None
 
     def _on_change(self, snapshot: Snapshot) -> None:
-        began = False
-        if self._sending.acquire(False):
-            # New devices need encoding, which the publisher must not wait for.
-            is_encoded = self._catalogs.ready(snapshot.items) is self._catalog
-            began = self._send(self._catalog.listing(snapshot.faults) if is_encoded else None)
-        if not began:
+        catalog, loss, self._loss = self._catalog, self._loss, None
+        # New devices need encoding, which the publisher must not wait for.
+        is_encoded = snapshot.lists.get(self._resource, ()) == catalog.rows
+        listing = catalog.listing(snapshot.faults) if is_encoded else None
+        if listing is not None and listing == loss:
+            return
+        if not self._sending.acquire(False):
+            self._stream.wake()
+        elif listing is not None and listing == self._sent:
+            self._sending.release()
+        elif not self._send(listing if catalog is self._catalog else None):
             self._stream.wake()
 
     def _send(self, listing: bytes | None) -> bool:
@@ -93,8 +89,11 @@ class Lister:
         if listing is not None and earlier not in (None, listing) and is_current:
             self._sent = listing
             if self._sender.send(listing):
-                self._counters.sent(monotonic() - event_time())
+                self._count(event_time())
                 return True
             self._sent = earlier
         self._sending.release()
         return False
+
+    def _count(self, caused_at: float) -> None:
+        self._state.counters.sent(self._resource, monotonic() - caused_at)

@@ -1,16 +1,12 @@
-"""Offers one resource as a device plugin: wires its service, registration and socket."""
+"""Serves one resource to the kubelet: wires its service, registration and socket."""
 
 import logging
-import threading
-from collections.abc import Set
+import time
 
-from fastdp.allocations.edits import Editor
-from fastdp.allocations.offer import Offer
+from fastdp.allocations.state import NodeState
 from fastdp.api.registration_pb2 import PluginInfo
 from fastdp.deviceplugin.service import VERSION, DevicePlugin
-from fastdp.health.counters import Counters
 from fastdp.host.watch import Watcher
-from fastdp.inventory.inventory import Inventory, Snapshot
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.link import Link
 from fastdp.kubelet.registration import AwaitWatcher, CallKubelet, Registration
@@ -20,70 +16,60 @@ from fastdp.settings import KubeletConfig
 
 log = logging.getLogger(__name__)
 
+_LAST_LIST = 0.05  # Seconds for the empty list to leave, or the node would keep its capacity.
 
-class PluginOffer(Offer):
+
+class ResourceServer:
     def __init__(
-        self,
-        inventory: Inventory,
-        editor: Editor,
-        counters: Counters,
-        kubelet: KubeletConfig,
-        supervisor: Supervisor,
+        self, name: str, state: NodeState, kubelet: KubeletConfig, supervisor: Supervisor
     ) -> None:
-        super().__init__(inventory, editor, counters)
-        self._supervisor, self._opened = supervisor, threading.Lock()
+        self._name, self._state, self._supervisor = name, state, supervisor
+        self._is_open = self._has_waited = False
         watcher = Watcher(group="kubelet")
-        self._link = Link(watcher.wake)
-        plugins, registry = kubelet.device_plugin_path, kubelet.registry
-        self._plugins = plugins
+        link, plugins, registry = Link(watcher.wake), kubelet.device_plugin_path, kubelet.registry
         registration: Registration
         if kubelet.registration == "watcher":
             flag = f"--kubelet-dir {kubelet.root}"
-            info = PluginInfo(type="DevicePlugin", name=self.name, supported_versions=[VERSION])
-            registration = AwaitWatcher(registry, info, self._link, [plugins])
+            info = PluginInfo(type="DevicePlugin", name=name, supported_versions=[VERSION])
+            registration = AwaitWatcher(registry, info, link, [plugins])
         else:
             flag = f"--device-plugin-path {plugins}"
-            registration = CallKubelet(plugins, self.name, VERSION, [registry])
+            registration = CallKubelet(plugins, name, VERSION, [registry])
         try:
-            self._endpoint = Endpoint(
-                self.name,
-                DevicePlugin(inventory, editor, counters, self._link),
+            self.endpoint = Endpoint(
+                name,
+                DevicePlugin(name, state, link).handlers,
+                state,
                 registration=registration,
-                link=self._link,
+                link=link,
                 watcher=watcher,
-                on_registered=lambda: counters.count("registration"),
+                obstacle=self._obstacle,
             )
         except Error as error:
             raise Error(f"{flag}: {error}") from None
 
-    @property
-    def listening(self) -> bool:
-        return self._link.listening
-
-    def unready(self) -> str | None:
-        return self._endpoint.unready()
-
-    def defers(self) -> bool:
-        return self._endpoint.defers()
-
     def open(self) -> None:
-        snapshot = self.inventory.snapshot
-        self.inventory.unsubscribe(self._open_if_not_empty)
-        if snapshot.resource.on_demand and not snapshot.items:
-            log.info("%s: no device yet; it is registered once it has one", self.name)
-            self.inventory.subscribe(self._open_if_not_empty)
-            self._open_if_not_empty(self.inventory.snapshot)
-        elif self._opened.acquire(blocking=False):
-            self._supervisor.start(self.name, self._endpoint, self._endpoint.begin_stopping)
+        """A resource that is on demand stays closed until it has something to list."""
+        if self._is_open:
+            return
+        snapshot = self._state.snapshot()
+        is_empty = not (snapshot.lists.get(self._name) or snapshot.placement.of_plugin(self._name))
+        resources = snapshot.placement.plugins.get(self._name, ())
+        if not (is_empty and any(each.on_demand for each in resources)):
+            self._is_open = True
+            self._supervisor.start(self._name, self.endpoint, self.endpoint.begin_stopping)
+        elif not self._has_waited:
+            self._has_waited = True
+            log.info("%s: no device yet; it is registered once it has one", self._name)
 
     def close(self) -> None:
-        self._supervisor.stop(self._endpoint)
+        time.sleep(_LAST_LIST * self.endpoint.is_serving)
+        self._supervisor.stop(self.endpoint)
 
-    def mounted(self) -> Set[str]:
-        from fastdp.kubelet.checkpoint import replayed_mounts
+    def unready(self) -> str | None:
+        """The other instance stops only once this one is ready, so waiting for it must count."""
+        return None if self._obstacle() else self.endpoint.unready()
 
-        return replayed_mounts(self._plugins)
-
-    def _open_if_not_empty(self, snapshot: Snapshot) -> None:
-        if snapshot.items:
-            self.open()
+    def _obstacle(self) -> str | None:
+        is_waiting = self._state.snapshot().waits_for_peer(self._name)
+        return "another instance offers its devices on other terms" if is_waiting else None

@@ -6,19 +6,20 @@ from typing import NoReturn
 
 import grpc
 
-from fastdp.allocations.edits import Editor
+from fastdp.allocations.gate import Refused
+from fastdp.allocations.state import NodeState
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import rpc
 from fastdp.deviceplugin import policies
-from fastdp.deviceplugin.catalog import Catalog, Catalogs, encode_edits
+from fastdp.deviceplugin.catalog import Catalog, encode_edits
 from fastdp.deviceplugin.lister import Lister
 from fastdp.deviceplugin.topology import Scores
-from fastdp.health.counters import Counters
-from fastdp.inventory.inventory import Inventory, Snapshot
 from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Listed
 from fastdp.kubelet.link import Link
-from fastdp.model import Faults, explain
+from fastdp.model import Device, combine
 from fastdp.runtime.watchdog import Watched
+from fastdp.settings import Resource
 
 log = logging.getLogger(__name__)
 
@@ -27,55 +28,50 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
 _CODES = {
     "unknown": grpc.StatusCode.NOT_FOUND,
     "unhealthy": grpc.StatusCode.FAILED_PRECONDITION,
+    "withheld": grpc.StatusCode.FAILED_PRECONDITION,
     "other": grpc.StatusCode.INTERNAL,
 }
 
 
 class DevicePlugin:
-    def __init__(
-        self, inventory: Inventory, editor: Editor, counters: Counters, link: Link
-    ) -> None:
+    def __init__(self, name: str, state: NodeState, link: Link) -> None:
         self.handlers = [rpc.handler(_SERVICE, self)]
-        self._name = inventory.snapshot.resource.name
-        self._inventory, self._editor, self._counters, self._link = (
-            inventory,
-            editor,
-            counters,
-            link,
-        )
-        self._admitting = Watched(f"admitting a container to {self._name}")
-        self._catalogs = Catalogs()
-
-    def has_devices(self) -> bool:
-        return bool(self._inventory.snapshot.present())
+        self._name, self._state, self._link = name, state, link
+        self._admitting = Watched(f"admitting a container to {name}")
+        self._catalog = Catalog(())  # The latest one, which all streams share.
+        self._replies: dict[str, tuple[Device, bytes]] = {}  # For a device alone, by its name.
 
     def GetDevicePluginOptions(
         self, _request: object, context: grpc.ServicerContext
     ) -> pb.DevicePluginOptions:
         self._link.options_requested(context)
         return pb.DevicePluginOptions(
-            pre_start_required=self._inventory.snapshot.resource.pre_start is not None,
+            pre_start_required=any(each.pre_start for each in self._resources()),
             get_preferred_allocation_available=True,
         )
 
     def ListAndWatch(self, _request: object, context: grpc.ServicerContext) -> Iterator[bytes]:
-        return Lister(context, self._inventory, self._catalogs, self._counters, self._link).lists()
+        return Lister(context, self._name, self._state, self._catalog_of, self._link).lists()
 
     def GetPreferredAllocation(
         self, request: pb.PreferredAllocationRequest, _context: object
     ) -> pb.PreferredAllocationResponse:
         """Never fails: the kubelet would reject the pod."""
-        (resource, _, items, faults), catalog = self._current()
-        owners = catalog.owners
-        if faults:
-            owners = {k: i for k, i in owners.items() if items[i].unit.name not in faults}
+        snapshot = self._state.snapshot()
+        items = snapshot.placement.of_plugin(self._name)
+        owners = {
+            each: index
+            for index, item in enumerate(items)
+            if item.unit.key not in snapshot.faults and item.unit.key not in snapshot.withheld
+            for each in item.ids
+        }
         places = [(item.device.numa_node, *item.unit.hardware.pci_path) for item in items]
-        scores = _scores(items)
+        policy, scores = items[0].resource.policy if items else "none", _scores(items)
         response = pb.PreferredAllocationResponse()
         for each in request.container_requests:
             wanted = each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
             with self._admitting:
-                ids = policies.choose(resource.policy, owners, *wanted, places, scores)
+                ids = policies.choose(policy, owners, *wanted, places, scores)
             response.container_responses.add(deviceIDs=ids)
         return response
 
@@ -83,54 +79,56 @@ class DevicePlugin:
         replies = []
         for container in request.container_requests:
             ids = container.devices_ids[:]
-            items, faults, catalog = self._resolve(ids, context)
-            for *_, device in items if faults else ():
-                if device.name in faults:
-                    asked = next(each for each in ids if each in device.ids)
-                    reason = f"{asked} is unhealthy: {explain(faults[device.name])}"
-                    self._refuse(context, "unhealthy", reason)
-            if objection := self._editor.objection(ids):
-                self._refuse(context, "other", objection)
-            with self._admitting:
-                if len(items) == 1 and self._editor.adds_nothing(items):
-                    replies.append(catalog.reply(items[0].device))
-                else:
-                    replies.append(encode_edits(self._editor.grant(items)))
-            self._counters.allocated()
+            try:
+                with self._state.gate.admit(self._name, ids) as items, self._admitting:
+                    replies.append(self._reply(items))
+            except Refused as refusal:
+                self._refuse(context, refusal)
+            self._state.counters.count(self._name, "allocation")
             log.debug("%s: allocated %s", self._name, ids)
         return b"".join(replies)
 
     def PreStartContainer(
         self, request: pb.PreStartContainerRequest, context: grpc.ServicerContext
     ) -> pb.PreStartContainerResponse:
-        if pre_start := self._inventory.snapshot.resource.pre_start:
-            items, _, _ = self._resolve(request.devices_ids, context)
+        """A holder on earlier terms may restart, so its IDs stand for the devices that it has."""
+        snapshot, ids = self._state.snapshot(), set(request.devices_ids)
+        held = [each for each in snapshot.every_allocation() if each.terms.plugin == self._name]
+        keys = {each.terms.key for each in held if ids.intersection(each.ids)}
+        for resource in (each for each in self._resources() if each.pre_start):
+            items = snapshot.placement.of_plugin(self._name)
+            items = [item for item in items if item.unit.key in keys or ids.intersection(item.ids)]
             try:
+                if not items:
+                    raise Refused("unknown", f"this node has no device {min(ids, default='')!r}")
                 with self._admitting:
-                    pre_start([item.device for item in items])
-            except Exception as error:
-                self._refuse(context, "other", f"pre-start failed: {error}")
+                    self._state.editor.pre_start(resource, items)
+            except Refused as refusal:
+                self._state.counters.count(self._name, "refusal", refusal.cause)
+                self._refuse(context, refusal)
         return pb.PreStartContainerResponse()
 
-    def _current(self) -> tuple[Snapshot, Catalog]:
-        snapshot = self._inventory.settled()
-        return snapshot, self._catalogs.of(snapshot.items)
+    def _resources(self) -> Sequence[Resource]:
+        """The one resource, or none if it is served only for its holders."""
+        return self._state.snapshot().placement.plugins.get(self._name, ())
 
-    def _resolve(
-        self, ids: Sequence[str], context: grpc.ServicerContext
-    ) -> tuple[list[Item], Faults, Catalog]:
-        """The items behind the IDs, each once and in the list's order."""
-        snapshot, catalog = self._current()
-        try:
-            indexes = sorted(set(map(catalog.owners.__getitem__, ids)))
-        except KeyError as error:
-            self._refuse(context, "unknown", f"unknown device ID {error}")
-        return [snapshot.items[index] for index in indexes], snapshot.faults, catalog
+    def _catalog_of(self, rows: Sequence[Listed]) -> Catalog:
+        if (catalog := self._catalog).rows != rows:
+            catalog = self._catalog = Catalog(rows, catalog)
+        return catalog
 
-    def _refuse(self, context: grpc.ServicerContext, kind: str, why: str) -> NoReturn:
-        log.warning("%s: refusing a container: %s", self._name, why)
-        self._counters.count("refusal", kind)
-        context.abort(_CODES[kind], f"{self._name}: {why}"[:1000])
+    def _reply(self, items: Sequence[Item]) -> bytes:
+        if len(items) != 1 or not self._state.editor.adds_nothing(items[0]):
+            return encode_edits(self._state.editor.for_plugin(items))
+        device = items[0].device
+        known, reply = self._replies.get(device.name, (None, b""))
+        if known is not device:
+            _, reply = self._replies[device.name] = device, encode_edits(combine([device]))
+        return reply
+
+    def _refuse(self, context: grpc.ServicerContext, refusal: Refused) -> NoReturn:
+        log.warning("%s: refusing a container: %s", self._name, refusal)
+        context.abort(_CODES[refusal.cause], f"{self._name}: {refusal}"[:1000])
 
 
 def _scores(items: Sequence[Item]) -> Scores:

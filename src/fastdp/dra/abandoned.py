@@ -6,10 +6,10 @@ from collections.abc import Callable
 from http import HTTPStatus
 from time import monotonic
 
+from fastdp.allocations.claims import Claim
+from fastdp.allocations.claimstore import Store
 from fastdp.cluster.api import ApiError, Json
-from fastdp.dra.claims import Claim
 from fastdp.dra.resourceapi import ResourceApi
-from fastdp.dra.store import Store
 from fastdp.host.files import Unreadable
 
 log = logging.getLogger(__name__)

@@ -1,14 +1,14 @@
 """A device as a ResourceSlice shows it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightkube.utils.quantity import parse_quantity
 
-from fastdp.dra.pool import Entry
-from fastdp.model import Error
+from fastdp.inventory.kind import Item
+from fastdp.model import Error, Fault
 
 Json = dict[str, Any]
-MILLICORES = 1000
 
 
 class Style(NamedTuple):
@@ -17,11 +17,11 @@ class Style(NamedTuple):
     evict: bool
 
 
-def describe(name: str, entry: Entry, style: Style) -> Json:
-    item, facts = entry.item, entry.item.facts()
+def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Json:
+    facts = item.facts()
     attributes: Json = {
         "resource": item.resource.name,
-        "health": "Unhealthy" if entry.faults else "Healthy",
+        "health": "Unhealthy" if faults else "Healthy",
         "numaNode": item.device.numa_node,
         "type": facts.type,
         **facts.attributes,
@@ -33,7 +33,7 @@ def describe(name: str, entry: Entry, style: Style) -> Json:
     ):  # The DRA device is the whole unit, and not just one of its IDs.
         described |= _capacity(facts.memory, style.shareable)
     described["attributes"] = {k: _typed(v) for k, v in attributes.items() if v is not None}
-    if checks := [fault.check for fault in entry.faults]:
+    if checks := [fault.check for fault in faults]:
         # Neither a cordon nor a missing extra node harms a pod that is running already.
         evicts = style.evict and not {"cordon", "extra"}.issuperset(checks)
         effect = "NoExecute" if evicts else "NoSchedule"

@@ -7,20 +7,23 @@ record alone says what there should be.
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Protocol
 
+from fastdp.allocations.claims import Allotment, Claim
+from fastdp.allocations.gate import Grant, Refused
+from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.abandoned import has_moved
-from fastdp.dra.claims import Allotment, Claim
 from fastdp.dra.describe import quantity
-from fastdp.dra.pool import Entry, Pool
 from fastdp.dra.reservations import Pods, Reservations, pods_of
 from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Specs
-from fastdp.dra.store import Store
-from fastdp.model import Error, explain, is_lost
+from fastdp.inventory.kind import Item
+from fastdp.model import Error
 from fastdp.runtime.watchdog import Watched
+from fastdp.settings import Config
 
 _RETRY = 0.25  # Seconds before the first retry of a claim that the server did not give us.
 _PREPARING = Watched("preparing a claim")
@@ -38,24 +41,22 @@ class Preparer:
     def __init__(
         self,
         driver: str,
-        node: str,
-        *,
+        config: Config,
+        state: NodeState,
+        claims: PreparedClaims,
         api: ResourceApi,
-        pool: Pool,
-        store: Store,
-        specs: Specs,
+        *,
         on_conflict: Callable[[], object],
         on_prepared: Callable[[Set[str]], object],
-        follows_pods: bool,
     ) -> None:
-        """`on_prepared` gets the UIDs of the claim's pods.
-
-        `follows_pods` says whether anything depends on which claims one pod has.
-        """
-        self._on_prepared, self._follows_pods = on_prepared, follows_pods
-        self._driver, self._node, self._on_conflict = driver, node, on_conflict
-        self._api, self._pool, self._store, self.specs = api, pool, store, specs
-        self.reservations = Reservations(api, store, self._record_pods)
+        """`on_prepared` gets the UIDs of the claim's pods."""
+        self._driver, self._node, self._state, self._api = driver, config.cluster.node, state, api
+        self._claims, self._store = claims, claims.store(driver)
+        self._on_prepared, self._on_conflict = on_prepared, on_conflict
+        # Only these depend on which claims one pod has.
+        self._follows_pods = config.bypath == "links" or "limit" in config.enforce.means
+        self.specs = Specs(driver, config, state.editor)
+        self.reservations = Reservations(api, self._store, self._record_pods)
 
     def prepare(self, uid: str, namespace: str, name: str, call: Call) -> Claim:
         claim = self._prepare(uid, namespace, name, call)
@@ -63,45 +64,70 @@ class Preparer:
         return claim
 
     def _prepare(self, uid: str, namespace: str, name: str, call: Call) -> Claim:
-        with self._locked():
-            if claim := self._store.get(uid):
-                self._write_specs(claim, self._pool.entries())
-                return claim
+        if claim := self._prepare_again(uid):
+            return claim
         found = self._get_claim(namespace, name, call)  # No lock is held: the server may be slow.
         claim = self._parse(uid, namespace, name, found)
         if self._follows_pods and claim.pods:
             self.reservations.before_preparing(namespace, found)
+        return self._prepare_new(claim, call) or self._prepare(uid, namespace, name, call)
+
+    def _prepare_again(self, uid: str) -> Claim | None:
         with self._locked():
-            entries = self._pool.entries()
-            if known := self._store.get(uid):
-                claim = known
-            else:
-                # The kubelet may have given up and unprepared the claim while we were waiting.
-                if not call.is_active():
-                    raise Error("the kubelet cancelled the call")
-                self._admit(claim, entries)
-                with _PREPARING:
-                    _pre_start(claim, entries)
-                claim = _with_cdi_devices(claim, entries)
+            if claim := self._store.get(uid):
+                self._write_specs(claim)
+            return claim
+
+    def _prepare_new(self, claim: Claim, call: Call) -> Claim | None:
+        """None if another call has prepared it meanwhile."""
+        with self._locked(), contextlib.ExitStack() as grants:
+            if self._store.get(claim.uid):
+                return None
+            # The kubelet may have given up and unprepared the claim while we were waiting.
+            if not call.is_active():
+                raise Error("the kubelet cancelled the call")
+            if problem := self._claims.refresh().problem:  # The gate must know of every claim.
+                raise Error(problem)
+            items = [grants.enter_context(self._admit(claim, each))[0] for each in claim.devices]
+            pairs = list(zip(claim.devices, items, strict=True))
+            # A device that an administrator only looks at may be in use.
+            self._pre_start([item for each, item in pairs if not each.admin])
+            devices = (
+                d._replace(cdi_devices=tuple(i.device.cdi_devices), terms=i.terms) for d, i in pairs
+            )
+            claim = claim._replace(devices=tuple(devices))
             try:
-                self._write_specs(claim, entries, is_stored=bool(known))
+                self._write_specs(claim, is_stored=False)
             except OSError:
-                if not known:
-                    self._store.delete(uid)
+                self._store.delete(claim.uid)
                 raise
-        for counters in {
-            entries[each.device].offer.counters for each in claim.devices if not known
-        }:
-            counters.allocated()
+            self._claims.refresh()
+        for resource in {item.resource.name for item in items}:
+            self._state.counters.count(resource, "allocation")
         return claim
+
+    def _admit(self, claim: Claim, wanted: Allotment) -> Grant:
+        name = wanted.device if wanted.pool == self._node else f"{wanted.pool}/{wanted.device}"
+        try:
+            return self._state.gate.admit(self._driver, [name], claim.share(wanted))
+        except Refused as refusal:
+            if refusal.cause == "unknown":
+                raise Error(f"this node has no device {wanted.pool}/{wanted.device}") from None
+            if refusal.cause != "unhealthy":
+                self._on_conflict()
+            raise
+
+    def _pre_start(self, items: Sequence[Item]) -> None:
+        for resource in dict.fromkeys(item.resource for item in items):
+            with _PREPARING:
+                self._state.editor.pre_start(resource, [i for i in items if i.resource == resource])
 
     def release(self, uid: str, touched_at: int) -> bool:
         """Unprepares the claim, unless the kubelet has asked for it again since `touched_at`."""
         with self._locked():
             if not self._store.get(uid) or self._store.touched_at(uid) != touched_at:
                 return False
-            self.specs.delete(uid)
-            self._store.delete(uid)
+            self._delete(uid)
         return True
 
     def forget_if_moved(self, uid: str) -> None:
@@ -118,8 +144,7 @@ class Preparer:
     def unprepare(self, uid: str) -> None:
         """From local state alone: the claim may be gone, or never have been prepared."""
         with self._locked():
-            self.specs.delete(uid)
-            self._store.delete(uid)
+            self._delete(uid)
 
     def sync(self) -> None:
         """Updates the specs from the records and the hardware, and clears what a crash left."""
@@ -128,11 +153,12 @@ class Preparer:
             temporary = self.specs.folder.glob(f".{self.specs.prefix}*.tmp")
             for path in (*temporary, *self._store.folder.glob(".*.tmp")):
                 path.unlink()
+        others = self._store.claims()[0]
         for uid in uids:  # The lock is taken for each, so that no Prepare waits for them all.
             try:
                 with self._locked():
                     if claim := self._store.get(uid):
-                        self._write_spec(claim, self._pool.entries())
+                        self._write_spec(claim, self._sharing_a_pod(claim, others))
                     elif not self._store.is_damaged(uid) or self.specs.may_be_wrong(uid):
                         self.specs.delete(uid)
             except Error as failure:  # The other claims still need their specs.
@@ -140,18 +166,26 @@ class Preparer:
         if failures:
             raise min(failures, key=str)
 
-    def _write_specs(
-        self, claim: Claim, entries: Mapping[str, Entry], *, is_stored: bool = True
-    ) -> None:
+    def _delete(self, uid: str) -> None:
+        self.specs.delete(uid)
+        self._store.delete(uid)
+        self._claims.refresh()
+
+    def _write_specs(self, claim: Claim, *, is_stored: bool = True) -> None:
         """Its own spec, and those of its pods' other claims, whose mounts depend on it."""
-        self._write_spec(claim, entries, is_stored=is_stored)
-        for other in self._related(claim):
-            self._write_spec(other, entries)
+        stored = self._store.claims()[0] if self._follows_pods else []
+        others = [claim, *(each for each in stored if each.uid != claim.uid)]
+        self._write_spec(claim, related := self._sharing_a_pod(claim, others), is_stored=is_stored)
+        for other in related:
+            self._write_spec(other, self._sharing_a_pod(other, others))
 
     def _write_spec(
-        self, claim: Claim, entries: Mapping[str, Entry], *, is_stored: bool = True
+        self, claim: Claim, related: Sequence[Claim], *, is_stored: bool = True
     ) -> None:
-        spec = self.specs.make(claim, entries, self._related(claim))
+        if not (spec := self.specs.make(claim, self._state.snapshot(), related)):
+            if not is_stored:
+                self._store.put(claim)
+            return
         mounts = None if claim.mounts is None else claim.mounts | spec.kept_mounts
         recorded = claim._replace(mounts=mounts)
         if is_stored:  # A full state disk must not leave an outdated spec.
@@ -162,14 +196,20 @@ class Preparer:
             self._store.put(recorded)
             self.specs.write(claim.uid, spec)
 
-    def _related(self, claim: Claim) -> list[Claim]:
-        return self._store.sharing_a_pod(claim) if self._follows_pods else []
+    def _sharing_a_pod(self, claim: Claim, others: Sequence[Claim]) -> list[Claim]:
+        pods = set(claim.pods if self._follows_pods else ())
+        return (
+            [c for c in others if c.uid != claim.uid and not pods.isdisjoint(c.pods)]
+            if pods
+            else []
+        )
 
     def _record_pods(self, claim: Claim, pods: Pods) -> Claim | None:
         with self._locked():
             if not (stored := self._store.get(claim.uid)) or stored.pods != claim.pods:
                 return stored
-            self._write_specs(stored._replace(pods=pods), self._pool.entries(), is_stored=False)
+            self._write_specs(stored._replace(pods=pods), is_stored=False)
+            self._claims.refresh()
         return None
 
     @contextlib.contextmanager
@@ -202,46 +242,6 @@ class Preparer:
                 ):
                     raise
                 time.sleep(wait)
-
-    def _admit(self, claim: Claim, entries: Mapping[str, Entry]) -> None:
-        for wanted in claim.devices:
-            entry = entries.get(wanted.device) if wanted.pool == self._node else None
-            if not entry:
-                for offer in self._pool.offers()[:1]:
-                    offer.counters.count("refusal", "unknown")
-                raise Error(f"this node has no device {wanted.pool}/{wanted.device}")
-            # An administrator may look at a GPU that is ailing or in use.
-            if entry.faults and (not wanted.admin or is_lost(entry.faults)):
-                entry.offer.counters.count("refusal", "unhealthy")
-                raise Error(f"{wanted.device} is unhealthy: {explain(entry.faults)}")
-            holders = self._store.holding(wanted.device)
-            for other, theirs in ((c, each) for c in holders for each in c.devices):
-                shared = wanted.admin or theirs.admin or (wanted.share_id and theirs.share_id)
-                if theirs.device == wanted.device and not shared:
-                    entry.offer.counters.count("refusal", "other")
-                    self._on_conflict()
-                    holder = f"{other.namespace}/{other.name} ({other.uid})"
-                    raise Error(f"{wanted.device} is still held by the claim {holder}")
-
-
-def _pre_start(claim: Claim, entries: Mapping[str, Entry]) -> None:
-    """Runs each resource's hook. A device that an administrator only looks at may be in use."""
-    items = [entries[each.device].item for each in claim.devices if not each.admin]
-    for resource in dict.fromkeys(item.resource for item in items):
-        devices = {item.unit.name: item.device for item in items if item.resource is resource}
-        try:
-            if resource.pre_start:
-                resource.pre_start(list(devices.values()))
-        except Exception as error:
-            raise Error(f"pre-start failed: {error}") from None
-
-
-def _with_cdi_devices(claim: Claim, entries: Mapping[str, Entry]) -> Claim:
-    devices = (
-        d._replace(cdi_devices=tuple(entries[d.device].item.device.cdi_devices))
-        for d in claim.devices
-    )
-    return claim._replace(devices=tuple(devices))
 
 
 def _allotment(result: Json) -> Allotment:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from time import monotonic
 
+from fastdp.allocations.claims import Claim
+from fastdp.allocations.claimstore import Store
 from fastdp.cluster.api import ApiError, Json
-from fastdp.dra.claims import Claim
 from fastdp.dra.resourceapi import ResourceApi
-from fastdp.dra.store import Store
 from fastdp.model import Error
 
 Pods = tuple[tuple[str, str], ...]
@@ -48,7 +48,7 @@ class Reservations:
 
     def _prepared(self) -> list[Claim]:
         """Also forgets what it knew of any other claim."""
-        claims = self._store.readable()
+        claims = self._store.claims()[0]
         uids = {claim.uid for claim in claims}
         self.stale &= uids
         self._from_templates &= uids

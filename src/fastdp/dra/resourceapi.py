@@ -14,9 +14,15 @@ VERSIONS = ("v1", "v1beta2", "v1beta1")
 
 
 class ResourceApi:
-    def __init__(self, api: Api) -> None:
-        self.api = api
+    def __init__(self, api: Api | None) -> None:
+        self._api = api
         self.known_version: str | None = None
+
+    @property
+    def api(self) -> Api:
+        if not self._api:
+            raise ApiError("this driver no longer prepares claims", HTTPStatus.FORBIDDEN)
+        return self._api
 
     @contextmanager
     def version(self) -> Iterator[str]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import grpc
 
+from fastdp.allocations.state import NodeState
 from fastdp.api import dra_pb2 as pb
 from fastdp.api import drahealth_pb2 as health_pb
 from fastdp.api import rpc
-from fastdp.dra.pool import Pool
 from fastdp.dra.prepare import Preparer
-from fastdp.health.counters import Counters
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.kubelet.handshake import Handshake
 from fastdp.model import Error, explain
 from fastdp.runtime.text import describe
@@ -29,9 +29,11 @@ RESEND = 10.0  # The kubelet forgets a device's health after 30 s.
 
 
 class DraPlugin:
-    def __init__(self, node: str, pool: Pool, preparer: Preparer, link: Handshake) -> None:
-        self._node, self._pool, self._preparer = node, pool, preparer
-        self.link = link
+    def __init__(
+        self, driver: str, node: str, state: NodeState, preparer: Preparer, link: Handshake
+    ) -> None:
+        self._driver, self._node, self._state = driver, node, state
+        self._preparer, self._link = preparer, link
         plugin = pb.DESCRIPTOR.services_by_name["DRAPlugin"]
         health = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
         self.handlers = [
@@ -43,9 +45,6 @@ class DraPlugin:
                 (health, "v1alpha1"),
             )
         ]
-
-    def has_devices(self) -> bool:
-        return any(offer.inventory.snapshot.present() for offer in self._pool.offers())
 
     def NodePrepareResources(
         self, request: pb.NodePrepareResourcesRequest, context: grpc.ServicerContext
@@ -86,24 +85,33 @@ class DraPlugin:
     def NodeWatchResources(
         self, _request: object, context: grpc.ServicerContext
     ) -> Iterator[health_pb.NodeWatchResourcesResponse]:
-        stream = self.link.open(context)
-        causes = self._causes()
-        while stream.wait(RESEND):
-            known, causes = causes, self._causes()
-            message, now = health_pb.NodeWatchResourcesResponse(), int(time.time())
-            for name, entry in self._pool.entries().items():
-                message.devices.add(
-                    device={"pool_name": self._node, "device_name": name},
-                    health=health_pb.UNHEALTHY if entry.faults else health_pb.HEALTHY,
-                    last_updated_time=now,
-                    message=explain(entry.faults)[:1024],
-                )
-            yield message
-            for counters, caused_at in causes.items() - known.items():
-                counters.sent(time.monotonic() - caused_at)
+        stream, sent = self._link.open(context), self._state.snapshot()
 
-    def _causes(self) -> dict[Counters, float]:
-        return {offer.counters: offer.inventory.caused_at for offer in self._pool.offers()}
+        def on_change(snapshot: Snapshot) -> None:
+            if not snapshot.offers_the_same_as(sent):
+                stream.wake()
+
+        with self._state.streams.subscribed(self._driver, on_change):
+            while stream.wait(RESEND):
+                earlier, sent = sent, self._state.snapshot()
+                if not self._state.snapshot().offers_the_same_as(sent):
+                    stream.wake()  # It changed while `on_change` still saw the earlier one.
+                yield self._health(sent)
+                resources = sent.placement.plugins.get(self._driver, ())
+                for each in resources if not sent.offers_the_same_as(earlier) else ():
+                    self._state.counters.sent(each.name, time.monotonic() - sent.caused_at)
+
+    def _health(self, snapshot: Snapshot) -> health_pb.NodeWatchResourcesResponse:
+        message, now = health_pb.NodeWatchResourcesResponse(), int(time.time())
+        for name, item in snapshot.placement.by_id(self._driver).items():
+            faults = snapshot.faults_of(item)
+            message.devices.add(
+                device={"pool_name": self._node, "device_name": name},
+                health=health_pb.UNHEALTHY if faults else health_pb.HEALTHY,
+                last_updated_time=now,
+                message=explain(faults)[:1024],
+            )
+        return message
 
 
 def _failure(verb: str, claim: pb.Claim, error: Exception) -> str:

@@ -10,8 +10,8 @@ from functools import cache
 from fastdp.cluster.api import Json
 from fastdp.dra.describe import Style, describe
 from fastdp.dra.layout import PADDING, PER_CLAIM, PER_SLICE, arrange, padded, slice_count
-from fastdp.dra.pool import Pool
 from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,10 @@ Pairs = list[tuple[Devices, Json | None]]
 
 
 class Publisher:
-    def __init__(self, api: ResourceApi, node: str, pool: Pool, style: Style) -> None:
-        self._api, self._node, self._pool, self._style = api, node, pool, style
+    def __init__(
+        self, api: ResourceApi, node: str, snapshot: Callable[[], Snapshot], style: Style
+    ) -> None:
+        self._api, self._node, self._snapshot, self._style = api, node, snapshot, style
         self._selector = f"spec.nodeName={node},spec.driver={style.driver}"
         self._no_memory = WarnOnce(log)
         self._dropped: set[str] = set()  # Fields whose feature gates are off.
@@ -45,10 +47,12 @@ class Publisher:
     def _wanted(self) -> Devices:
         shareable = self._style.shareable and "allowMultipleAllocations" not in self._dropped
         style = self._style._replace(shareable=shareable)
+        snapshot = self._snapshot()
         devices = [
-            describe(name, entry, style)
-            for name, entry in sorted(self._pool.entries().items(), key=lambda item: item[0])
-            if not (entry.faults and "taints" in self._dropped)
+            describe(name, item, snapshot.faults_of(item), style)
+            for name, item in sorted(snapshot.placement.by_id(style.driver).items())
+            if item.unit.key not in snapshot.withheld
+            and not (snapshot.faults_of(item) and "taints" in self._dropped)
         ]
         shared = filter(_is_shareable, devices)
         if unknown := [each["name"] for each in shared if "memory" not in each["capacity"]]:

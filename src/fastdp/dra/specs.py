@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fastdp.allocations import cdi
-from fastdp.dra.claims import Allotment, Claim
-from fastdp.dra.pool import Entry
-from fastdp.dra.store import checked_uid
-from fastdp.host import Host, files
+from fastdp.allocations.claims import Allotment, Claim
+from fastdp.allocations.claimstore import checked_uid
+from fastdp.allocations.edits import Editor
+from fastdp.host import files
 from fastdp.inventory.kind import Item
-from fastdp.model import ContainerEdits, Mount, Node, combine, is_lost
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.model import ContainerEdits, Mount, Node, combine
 from fastdp.parsing import names
-from fastdp.settings import Cdi
+from fastdp.settings import Config
 
 
 class Spec(NamedTuple):
@@ -23,43 +24,50 @@ class Spec(NamedTuple):
 
 
 class Specs:
-    def __init__(self, driver: str, config: Cdi, host: Host) -> None:
-        self._class, self._config = f"claim-{names.slug(driver)}", config
-        self._host, self._writer = host, cdi.SpecWriter(durable=False)
-        self.folder = Path(config.directory)
+    def __init__(self, driver: str, config: Config, editor: Editor) -> None:
+        self._driver, self._class, self._editor = driver, f"claim-{names.slug(driver)}", editor
+        self._config, self._host = config.specs, config.host
+        self._writer, self.folder = cdi.SpecWriter(durable=False), Path(config.specs.directory)
         self.prefix = f"fastdp-{self._class}_"
 
     def device(self, claim: Claim, index: int) -> str:
         """With the UID in it, since runtimes cache names."""
         return f"fastdp/{self._class}={claim.uid}-{index}"
 
-    def make(self, claim: Claim, entries: Mapping[str, Entry], related: Sequence[Claim]) -> Spec:
-        """Leaves out a device that is not there: better no container than the wrong GPU."""
-        reachable = {
-            each.device: entry
-            for other in (claim, *related)
-            for each in other.devices
-            if (entry := entries.get(each.device)) and not is_lost(entry.faults)
-        }
+    def make(self, claim: Claim, snapshot: Snapshot, related: Sequence[Claim]) -> Spec | None:
+        """Leaves out a device that is not there: better no container than the wrong GPU.
+
+        None if the config has dropped one of its devices, and the spec as it is still holds.
+        """
+        names = [each.device for other in (claim, *related) for each in other.devices]
+        items = {name: item for name in names if (item := self._item(name, snapshot))}
+        if any(each.device not in items for each in claim.devices) and not self.may_be_wrong(
+            claim.uid
+        ):
+            return None
+        reachable = {name: item for name, item in items.items() if snapshot.present([item])}
+        edit = self._editor.for_claim
         grants = {
-            index: (each, entry, entry.offer.editor.grant([entry.item]))
+            index: (each, item, edit(item, [item]))
             for index, each in enumerate(claim.devices)
-            if (entry := reachable.get(each.device))
+            if (item := reachable.get(each.device))
         }
         edits, kept = {}, set[str]()
-        for index, (allotment, entry, grant) in grants.items():
+        for index, (allotment, item, grant) in grants.items():
             # The runtime does not join values, so each device carries those of its whole request.
             together = [each for each in grants.values() if each[0].request == allotment.request]
-            env = _env([(a, g) for a, _, g in together]) | _share_env(claim, index, entry)
-            near = [e.item for _, e, _ in together if e.offer is entry.offer]
-            own = entry.offer.editor.grant(near).mounts if near[1:] else grant.mounts
-            whole = grant._replace(env=env, mounts=_mounts(entry, own, near, reachable.values()))
-            if entry.offer.editor.keeps_mounts:
+            env = _env([(a, g) for a, _, g in together]) | _share_env(claim, index, item)
+            near = [other for _, other, _ in together if other.resource == item.resource]
+            own = edit(item, near).mounts if near[1:] else grant.mounts
+            whole = grant._replace(
+                env=env, mounts=self._mounts(item, own, near, reachable.values())
+            )
+            if self._editor.keeps_mounts(item):
                 kept.update(mount.host_path for mount in (*grant.mounts, *own, *whole.mounts))
             whole = whole._replace(
                 nodes=[real for n in whole.nodes for real in self._real_nodes(n)]
             )
-            groups = cdi.render_groups(entry.item.unit, self._config)
+            groups = cdi.render_groups(item.unit, self._config)
             # A runtime ignores the whole file if one device in it has no edits.
             at_least: cdi.Edits = {"env": [f"FASTDP_CLAIM_UID={claim.uid}"]}
             edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups) or at_least
@@ -72,7 +80,7 @@ class Specs:
         self._writer.write(str(self._path(uid)), None)
 
     def may_be_wrong(self, uid: str) -> bool:
-        """For a spec whose record is damaged. A node that is newer may be another GPU's."""
+        """For a spec that cannot be made again. A node that is newer may be another GPU's."""
         try:
             written, spec = (
                 self._path(uid).stat().st_mtime_ns,
@@ -90,6 +98,25 @@ class Specs:
     def uids(self) -> Iterator[str]:
         return (p.stem.removeprefix(self.prefix) for p in self.folder.glob(f"{self.prefix}*.json"))
 
+    def _item(self, name: str, snapshot: Snapshot) -> Item | None:
+        """A claim keeps its GPU, although that may have gone to another driver or API since."""
+        moved = (item for item in snapshot.placement.items if item.unit.hardware.dra_name == name)
+        return snapshot.placement.by_id(self._driver).get(name) or next(moved, None)
+
+    def _mounts(
+        self, item: Item, mounts: Sequence[Mount], near: Sequence[Item], reachable: Iterable[Item]
+    ) -> list[Mount]:
+        """The runtime keeps one mount at each path, and `--bypath links` has one for all the GPUs.
+
+        So that mount is made for every device that a container could have along with this one.
+        """
+        far = [each for each in reachable if self._editor.go_together(each, item)]
+        own = {m for each in near for m in each.device.mounts}
+        if all(each in near for each in far) or own.issuperset(mounts):
+            return list(mounts)
+        joint = {mount.container_path: mount for mount in self._editor.for_claim(item, far).mounts}
+        return [m if m in own else joint.get(m.container_path, m) for m in mounts]
+
     def _real_nodes(self, node: Node) -> Iterator[Node]:
         """A runtime follows no symlink and enters no directory for a CDI spec, so we do."""
         host = self._host
@@ -106,32 +133,16 @@ class Specs:
         return self.folder / f"{self.prefix}{checked_uid(uid)}.json"
 
 
-def _mounts(
-    entry: Entry, mounts: Sequence[Mount], near: Sequence[Item], reachable: Iterable[Entry]
-) -> list[Mount]:
-    """The runtime keeps one mount at each path, and `--bypath links` has one for all the GPUs.
-
-    So that mount is made for every device that a container could have along with this one.
-    """
-    editor = entry.offer.editor
-    far = [each.item for each in reachable if editor.can_grant(each.item)]
-    own = {m for item in near for m in item.device.mounts}
-    if all(item in near for item in far) or own.issuperset(mounts):
-        return list(mounts)
-    joint = {mount.container_path: mount for mount in editor.grant(far).mounts}
-    return [m if m in own else joint.get(m.container_path, m) for m in mounts]
-
-
-def _share_env(claim: Claim, index: int, entry: Entry) -> dict[str, str]:
+def _share_env(claim: Claim, index: int, item: Item) -> dict[str, str]:
     """Each share has a variable of its own, so no other request or claim can replace it."""
-    if not entry.item.unit.hardware.dra_name:
+    if not item.unit.hardware.dra_name:
         return {}
     share = claim.devices[index]
     fields = {
         "claim": claim.name,
         "request": share.request,
         "device": share.device,
-        "nodes": ":".join(node.container_path for node in entry.item.device.nodes),
+        "nodes": ":".join(node.container_path for node in item.device.nodes),
         "millicores": share.millicores,
         "memory_bytes": share.memory,
     }

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
-from fastdp.allocations.offer import Offer
-from fastdp.allocations.shares import Status, Tenant, memory_of_shares
+from fastdp.allocations.shares import Status, Tenant, memory_of
 from fastdp.enforce.dmem import Cgroups
 from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.terms import Allocation, Share
 from fastdp.inventory.unit import Unit
-from fastdp.model import Error, Share
+from fastdp.model import Error, Pod
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,19 @@ class Limiter:
     def __init__(
         self,
         cgroups: Cgroups,
-        offers: Callable[[], Sequence[Offer]],
+        snapshot: Callable[[], Snapshot],
         refresh_pods: Callable[[], object],
+        stale: Callable[[], Set[str]],
     ) -> None:
-        """`refresh_pods` asks the API server which pods each prepared claim is reserved for."""
-        self._cgroups, self._offers, self._refresh_pods = cgroups, offers, refresh_pods
+        """`refresh_pods` asks the API server which pods each prepared claim is reserved for.
+
+        `stale` gives the UIDs of the claims for which it did not say.
+        """
+        self._cgroups, self._snapshot = cgroups, snapshot
+        self._refresh_pods, self._stale = refresh_pods, stale
         self._lock = threading.Lock()
         self._statuses: dict[Tenant, Status] = {}
-        self._held: dict[tuple[str, str], dict[object, Share]] = {}  # By pod UID and device.
+        self._held: dict[tuple[str, str], dict[str, Allocation]] = {}  # By pod UID and device.
         self._inherited: dict[Path, dict[str, int]] = {}  # A pod's limits when we first saw it.
         self._problems: set[str] = set()
         self._refreshed_for: set[object] = set()
@@ -62,7 +68,9 @@ class Limiter:
 
     def find_new_pods(self) -> None:
         """The kubelet does not call us for a pod that joins a prepared claim, so we have to ask."""
-        claims = {share.key for offer in self._offers() for share in offer.shares() or ()}
+        claims = {
+            each.holder.key for each in self._snapshot().every_allocation() if each.terms.is_dra
+        }
         if not (claims and self._cgroups.regions()):
             return
         present: set[object] = {*claims, *self._cgroups.pods()}
@@ -75,61 +83,53 @@ class Limiter:
 
     def _apply(self, statuses: dict[Tenant, Status], only: Set[str] | None = None) -> Iterator[str]:
         """Fills in the statuses, and yields what the operator should know."""
-        regions, offers = self._cgroups.regions(), self._offers()
+        regions, snapshot, stale = self._cgroups.regions(), self._snapshot(), self._stale()
         cgroups = self._cgroups.pods() if regions else {}
         self._held = {key: held for key, held in self._held.items() if key[0] in cgroups}
         self._inherited = {p: self._inherited[p] for p in self._inherited.keys() & cgroups.values()}
-        units = (item.unit for offer in offers for item in offer.inventory.snapshot.items)
-        divided = {key for unit in units if unit.hardware.dra_name for key in unit.on}
-        for offer in offers:
-            by_device = defaultdict(list)
-            for share in offer.shares() or ():
-                by_device[share.device].append(share)
-            for item in offer.inventory.snapshot.items:
-                if (
-                    not item.unit.hardware.dra_name
-                ):  # Only a device that is offered as one can be shared.
-                    continue
-                shares = by_device[item.unit.name]
-                own = regions.get(item.unit.address or "", {})
-                if obstacle := _obstacle(item.unit, divided, own):
-                    yield f"shares of {item.unit} get no limit: {obstacle}"
-                for (uid, tenant), held in _by_pod(shares, only).items():
-                    if obstacle:
-                        statuses[tenant] = Status(notes=(f"no limit: {obstacle}",))
-                    elif uid in cgroups and self._may_hold_more(uid, tenant, shares):
-                        statuses[tenant] = _MAY_HOLD_MORE
-                    elif uid in cgroups:
-                        is_stale = any(share.pods_are_stale for share in held)
-                        try:
-                            status = self._limit(cgroups[uid], self._remember(uid, held), item, own)
-                            statuses.setdefault(tenant, _UNCONFIRMED if is_stale else status)
-                        except Error as error:
-                            statuses[tenant] = Status(notes=(f"no limit: {error}",))
-                            yield f"{tenant} has no limit: {error}"
-                    elif not cgroups:
-                        yield "no pod has a cgroup: check --cgroup-root and cgroupsPerQOS"
+        # Only a device that is offered as one can be shared.
+        items = [item for item in snapshot.placement.items if item.unit.hardware.dra_name]
+        divided = {key for item in items for key in item.unit.on}
+        for item in items:
+            allocations = snapshot.allocations.get(item.unit.key, ())
+            unsure = [s for a in allocations if (s := a.holder.share) and s.uid in stale]
+            own = regions.get(item.unit.address or "", {})
+            if obstacle := _obstacle(item.unit, divided, own):
+                yield f"shares of {item.unit} get no limit: {obstacle}"
+            for (uid, tenant), held in _by_pod(allocations, only).items():
+                if obstacle:
+                    statuses[tenant] = Status(notes=(f"no limit: {obstacle}",))
+                elif uid in cgroups and self._may_hold_more(uid, tenant, unsure):
+                    statuses[tenant] = _MAY_HOLD_MORE
+                elif uid in cgroups:
+                    is_stale = any(each.holder.share in unsure for each in held)
+                    try:
+                        status = self._limit(cgroups[uid], self._remember(uid, held), item, own)
+                        statuses.setdefault(tenant, _UNCONFIRMED if is_stale else status)
+                    except Error as error:
+                        statuses[tenant] = Status(notes=(f"no limit: {error}",))
+                        yield f"{tenant} has no limit: {error}"
+                elif not cgroups:
+                    yield "no pod has a cgroup: check --cgroup-root and cgroupsPerQOS"
 
-    def _may_hold_more(self, uid: str, tenant: Tenant, shares: Sequence[Share]) -> bool:
+    def _may_hold_more(self, uid: str, tenant: Tenant, unsure: Sequence[Share]) -> bool:
         """Whether a new pod may have joined a claim unseen. Too low a limit would break it."""
         return (uid, tenant.device) not in self._held and any(
-            share.pods_are_stale and uid not in dict(share.pods)
-            for share in shares
-            if share.namespace == tenant.namespace
+            share.namespace == tenant.namespace and uid not in dict(share.pods) for share in unsure
         )
 
-    def _remember(self, uid: str, shares: Sequence[Share]) -> list[Share]:
+    def _remember(self, uid: str, shares: Sequence[Allocation]) -> list[Allocation]:
         """A pod keeps its claims for life, so a record that we fail to read lowers no limit."""
-        held = self._held.setdefault((uid, shares[0].device), {})
-        held.update({share.key: share for share in shares})
+        held = self._held.setdefault((uid, shares[0].terms.device), {})
+        held.update({share.holder.key: share for share in shares})
         return list(held.values())
 
     def _limit(
-        self, cgroup: Path, shares: Sequence[Share], item: Item, regions: Mapping[str, int]
+        self, cgroup: Path, shares: Sequence[Allocation], item: Item, regions: Mapping[str, int]
     ) -> Status:
         capacity = sum(regions.values())
         vram = item.facts().memory or capacity
-        size = memory_of_shares(shares, vram) or vram
+        size = memory_of(shares, vram) or vram
         if size >= vram or not all(share.part for share in shares):
             # An earlier claim of the same pod may have set a limit.
             self._cgroups.set_limits(cgroup, dict.fromkeys(regions))
@@ -147,14 +147,20 @@ class Limiter:
 
 
 def _by_pod(
-    shares: Sequence[Share], only: Set[str] | None
-) -> dict[tuple[str, Tenant], list[Share]]:
+    allocations: Sequence[Allocation], only: Set[str] | None
+) -> dict[tuple[str, Tenant], list[Allocation]]:
     found = defaultdict(list)
-    for share in shares:
-        for uid, name in share.pods:
+    for each in allocations:
+        for uid, pod in _pods(each):
             if only is None or uid in only:
-                found[uid, Tenant(share.namespace, name, share.device)].append(share)
+                found[uid, Tenant(*pod, each.terms.device)].append(each)
     return found
+
+
+def _pods(allocation: Allocation) -> list[tuple[str, Pod]]:
+    """Those of a prepared claim, each with its UID."""
+    share = allocation.holder.key and allocation.holder.share
+    return [(uid, Pod(share.namespace, name)) for uid, name in share.pods] if share else []
 
 
 def _obstacle(unit: Unit, divided: Set[str], regions: Mapping[str, int]) -> str | None:

@@ -21,15 +21,12 @@ class Locks:
             why = error.strerror
             raise Error(f"--enforce evict needs --state-dir {state_dir}: {why}") from None
 
-    def folder(self, resource: str) -> Path:
-        return self._folder / slug(resource)
-
     def take(self, resources: Set[str]) -> set[str]:
         """Returns those that are ours, and lets go of any that are no longer asked for."""
         for resource in self._held.keys() - resources:
             os.close(self._held.pop(resource))
         for resource in resources - self._held.keys():
-            (path := self.folder(resource)).mkdir(parents=True, exist_ok=True)
+            (path := self._folder / slug(resource)).mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

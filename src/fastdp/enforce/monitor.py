@@ -2,15 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
-from fastdp.allocations.holders import Holders
-from fastdp.allocations.offer import Offer
 from fastdp.allocations.shares import Status
-from fastdp.enforce import resizes
 from fastdp.enforce.locks import Locks
 from fastdp.enforce.offences import Findings, Gpu, Streaks, examine, extend
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Error, Sample
 from fastdp.runtime.logs import WarnOnce
 from fastdp.runtime.text import describe
@@ -42,14 +40,15 @@ NO_EVIDENCE = Evidence(Sample(float("-inf"), (), {}), Findings([], {}), {})
 class Monitor:
     def __init__(
         self,
-        offers: Callable[[], Sequence[Offer]],
-        holders: Holders,
+        snapshot: Callable[[], Snapshot],
+        refresh: Callable[[], object],
+        defers: Callable[[str], bool],
         locks: Locks,
         *,
         compute: bool,
         max_gap: float,
     ) -> None:
-        self._offers, self._holders, self._locks = offers, holders, locks
+        self._snapshot, self._refresh, self._defers, self._locks = snapshot, refresh, defers, locks
         self._compute, self._max_gap = compute, max_gap
         self._lock, self._problem = threading.Lock(), WarnOnce(log)
         self._evidence = NO_EVIDENCE
@@ -64,28 +63,29 @@ class Monitor:
 
     def recheck(self) -> None:
         """Asks the kubelet again who holds what, and judges the latest sample by its answer."""
-        try:
-            self._holders.refresh()
-        finally:
-            with self._lock:
-                self._evidence = self._evidence.rechecked(self._examine(self._evidence.sample))
+        self._refresh()
+        with self._lock:
+            self._evidence = self._evidence.rechecked(self._examine(self._evidence.sample))
 
     def why_unmeasured(self) -> Status:
         why = self._problem.message or "no eviction: no recent sample shows it using the GPU"
         return Status(notes=(why,))
 
     def _examine(self, sample: Sample) -> Findings:
+        snapshot = self._snapshot()
         try:
-            offers = self._offers()
-            # An instance that stands by may have other shares than the one that admits the pods.
-            ours = self._locks.take({offer.name for offer in offers if not offer.defers()})
-            if sample.uses and not self._holders.known:
+            # An instance that stands by may not have seen the pods that the other has admitted.
+            served = (
+                rs for plugin, rs in snapshot.placement.plugins.items() if not self._defers(plugin)
+            )
+            ours = self._locks.take({each.name for resources in served for each in resources})
+            if sample.uses and not snapshot.knows_pods:
                 raise Error("the kubelet has not said who holds what")
-            gpus = [gpu for o in offers if o.name in ours for gpu in self._gpus(o, sample)]
+            gpus = list(_gpus(snapshot, ours, sample))
         except Exception as error:  # With no findings every streak ends, and sampling goes on.
             self._problem.warn(f"no eviction: {describe(error)}")
             return Findings([], {})
-        if others := sorted(offer.name for offer in offers if offer.name not in ours):
+        if others := sorted(snapshot.placement.by_resource.keys() - ours):
             self._problem.warn(f"another instance does the evicting for {', '.join(others)}")
         elif self._problem.clear():
             log.info("this instance now evicts pods that stay over their share")
@@ -96,19 +96,11 @@ class Monitor:
         self._notes = notes
         return findings
 
-    def _gpus(self, offer: Offer, sample: Sample) -> Iterator[Gpu]:
-        snapshot, shares = offer.inventory.snapshot, offer.shares()
-        spared: Set[str] = set()
-        if shares is None:  # A claim says how much it holds, but an ID does not.
-            counts = {item.unit.name: len(item.device.ids) for item in snapshot.present()}
-            folder = self._locks.folder(offer.name)
-            spared = resizes.spared(folder, offer.name, counts, self._holders)
-        holdings = self._holders.holdings(snapshot, shares) if sample.uses else {}
-        for item in snapshot.present():
-            name, address = item.unit.name, item.unit.address
-            uses = [
-                u for u in sample.uses if (u.device == name if u.device else u.address == address)
-            ]
-            if uses:
-                holders = holdings[name].holders
-                yield Gpu(name, item.facts().memory, len(item.device.ids), holders, uses, spared)
+
+def _gpus(snapshot: Snapshot, resources: Set[str], sample: Sample) -> Iterator[Gpu]:
+    """Each pod's share is what it was given, whatever the terms are now."""
+    for item in snapshot.present(snapshot.placement.items):
+        name, address = item.unit.name, item.unit.address
+        uses = [u for u in sample.uses if (u.device == name if u.device else u.address == address)]
+        if uses and item.resource.name in resources:
+            yield Gpu(name, item.facts().memory, snapshot.allocations.get(item.unit.key, ()), uses)

@@ -1,18 +1,19 @@
 """Which pods use more of a GPU than they hold, and since when. Nothing here does any I/O."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fastdp.allocations.holders import Holder
 from fastdp.allocations.shares import (
     TOLERANCE,
     Status,
     Tenant,
-    memory_of_part,
-    memory_of_shares,
+    by_container,
+    memory_of,
+    part_of,
     vram_in,
 )
+from fastdp.inventory.terms import Allocation
 from fastdp.model import Use
 from fastdp.runtime.text import gibibytes
 
@@ -24,10 +25,8 @@ class Gpu(NamedTuple):
 
     name: str
     vram: int | None
-    ids: int  # How many it is offered as.
-    holders: Sequence[Holder]
+    allocations: Sequence[Allocation]
     uses: Sequence[Use]
-    spared: Set[str] = frozenset()  # The pods, as namespace/name, whose IDs have changed in worth.
 
 
 class Offence(NamedTuple):
@@ -78,23 +77,17 @@ def examine(gpus: Sequence[Gpu], *, compute: bool) -> Findings:
 
 
 def _account(tenant: Tenant, gpu: Gpu, uses: Sequence[Use]) -> _Account:
-    holders = [each for each in gpu.holders if each.container[:2] == tenant[:2]]
-    # Containers of one pod may hold the same IDs or shares, and each counts once.
-    if shares := {share for holder in holders for share in holder.shares}:
-        part, allowed = sum(share.part for share in shares), memory_of_shares(shares, gpu.vram)
-    else:
-        part = len({each for holder in holders for each in holder.ids}) / gpu.ids
-        allowed = memory_of_part(part, gpu.vram)
+    holders = {c: own for c, own in by_container(gpu.allocations).items() if c[:2] == tenant[:2]}
+    held = [each for own in holders.values() for each in own]
+    part, allowed = part_of(held), memory_of(held, gpu.vram)
     exempt = None
-    if not {use.container for use in uses} <= {holder.container for holder in holders}:
+    if not {use.container for use in uses} <= holders.keys():
         exempt = "the kubelet lists no share for a container that uses the GPU"
-    elif not all(holder.is_complete for holder in holders):
+    elif any(each.holder.share and not each.holder.share.uid for each in held):
         exempt = "one of its claims has no readable record"
-    elif f"{tenant.namespace}/{tenant.pod}" in gpu.spared:
-        exempt = "it got its IDs before the number of shares changed"
     elif doubts := [use.doubt for use in uses if use.doubt]:
         exempt = doubts[0]
-    elif not all(share.part for share in shares):
+    elif not all(each.part for each in held):
         exempt = "it has admin access"
     elif round(part, 6) >= 1:
         exempt = "it holds the whole GPU"

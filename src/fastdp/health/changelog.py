@@ -1,87 +1,126 @@
-"""Tells of each change of an inventory, a moment after the kubelet has heard of it."""
+"""Logs and counts each change between two snapshots, and remembers what a scrape could miss."""
 
 import logging
-import queue
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from fastdp.health.counters import Counters
-from fastdp.inventory.inventory import Inventory, Snapshot
 from fastdp.inventory.kind import Item
-from fastdp.model import Fault, explain
-from fastdp.runtime.latency import HEAD_START
+from fastdp.inventory.placement import Placement, Skipped
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.model import Fault, explain, is_lost
 
 log = logging.getLogger(__name__)
 
 
+class State(NamedTuple):
+    faults: tuple[Fault, ...] = ()
+    withheld: str | None = None  # Why it is, if it is.
+
+
 class Change(NamedTuple):
-    """A device's faults before and after. None means that it is not in the list."""
+    """None means that the device is not in its resource."""
 
     item: Item
-    before: tuple[Fault, ...] | None
-    after: tuple[Fault, ...] | None
+    before: State | None
+    after: State | None
 
 
 class ChangeLog:
-    """Logs and counts each change, then passes it to `on_change`."""
+    """One thread calls `note`. Others may read its tables, which are replaced and never changed."""
 
-    def __init__(self, on_change: Callable[[Change], object]) -> None:
-        self._on_change = on_change
-        self._snapshots: queue.SimpleQueue[tuple[Counters, Snapshot] | None] = queue.SimpleQueue()
+    def __init__(self, counters: Counters) -> None:
+        self.last_faults: Mapping[tuple[str, str, str | None], Mapping[str, float]] = {}
+        """When each check last began to fail, by resource, device name and address."""
+        self.missing: Mapping[str, Item] = {}
+        """The hardware that vanished and has not returned, by key, listed or not."""
+        self._counters, self._last = counters, Snapshot()
+        self._subscribers: list[Callable[[Change], object]] = []
 
-    def follow(self, inventory: Inventory, counters: Counters) -> None:
-        inventory.subscribe(lambda snapshot: self._snapshots.put((counters, snapshot)))
+    def subscribe(self, subscriber: Callable[[Change], object]) -> None:
+        self._subscribers.append(subscriber)
 
-    def run(self) -> None:
-        last: dict[Counters, Snapshot] = {}
-        backlog = False
-        while entry := self._snapshots.get():
-            if not backlog:
-                time.sleep(HEAD_START)
-            counters, new = entry
-            for change in _changes(last.pop(counters, new._replace(items=())), new):
-                _count(counters, change)
-                _log(change)
-                self._on_change(change)
-            if new.items:
-                last[counters] = new
-            backlog = not self._snapshots.empty()
+    def note(self, snapshot: Snapshot) -> None:
+        earlier, self._last = self._last, snapshot
+        if snapshot.placement is not earlier.placement:
+            _log_skips(earlier.placement, snapshot.placement)
+        for change in _changes(earlier, snapshot):
+            self._remember(change)
+            _log(change)
+            for subscriber in self._subscribers:
+                subscriber(change)
 
-    def stop(self) -> None:
-        self._snapshots.put(None)
+    def _remember(self, change: Change) -> None:
+        item, before, after = change
+        unit, resource = item.unit, item.resource.name
+        device = resource, unit.name, unit.address
+        if after is None:
+            self._counters.forget(resource, unit.name)
+            self.last_faults = {
+                key: each for key, each in self.last_faults.items() if key != device
+            }
+            return
+        if before and bool(before.faults) != bool(after.faults):
+            to = "unhealthy" if after.faults else "healthy"
+            self._counters.count(resource, "transition", unit.name, to)
+        if after.faults:
+            began = {each.check: each.since for each in sorted(after.faults, key=lambda f: f.since)}
+            known = self.last_faults.get(device, {})
+            self.last_faults = {**self.last_faults, device: {**known, **began}}
+        if is_lost(after.faults):
+            # A VF that goes while its PF stays was removed on purpose.
+            if not unit.on or any(fault.check == "parent" for fault in after.faults):
+                self.missing = {**self.missing, unit.key: item}
+        elif unit.key in self.missing:
+            self.missing = {key: each for key, each in self.missing.items() if key != unit.key}
 
 
 def _changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
     """Removals come first, since a GPU may return under another name, or another take its name."""
-    earlier, current = ({(i.unit.key, i.unit.name): i for i in each.items} for each in (old, new))
-    for (key, name), item in earlier.items():
-        if (key, name) not in current:
-            yield Change(item, old.faults.get(name, ()), None)
-    for (key, name), item in current.items():
-        before = old.faults.get(name, ()) if (key, name) in earlier else None
-        if before != (after := new.faults.get(name, ())):
+    earlier, current = (
+        {(i.resource.name, i.unit.key, i.unit.name): i for i in each.placement.items}
+        for each in (old, new)
+    )
+    for key, item in earlier.items():
+        if key not in current:
+            yield Change(item, _state(old, item), None)
+    for key, item in current.items():
+        before = _state(old, item) if key in earlier else None
+        if before != (after := _state(new, item)):
             yield Change(item, before, after)
 
 
-def _count(counters: Counters, change: Change) -> None:
-    item, before, after = change
-    if after is None:
-        counters.forget(item.unit.name)
-        return
-    counters.history.note(item.unit, after)
-    if before is not None and bool(before) != bool(after):
-        counters.count("transition", item.unit.name, "unhealthy" if after else "healthy")
+def _state(snapshot: Snapshot, item: Item) -> State:
+    wait = snapshot.withheld.get(item.unit.key)
+    return State(snapshot.faults_of(item), wait.reason if wait and not wait.is_brief else None)
 
 
 def _log(change: Change) -> None:
     item, before, after = change
-    resource, unit = item.resource.name, item.unit
-    if before is None:
-        log.info("%s: offering %s", resource, unit)
+    resource, unit, earlier = item.resource.name, item.unit, before or State()
     if after is None:
         log.info("%s: no longer offering %s", resource, unit)
-    elif after:
-        log.warning("%s: %s is unhealthy: %s", resource, unit, explain(after))
-    elif before:
+        return
+    if after.withheld and after.withheld != earlier.withheld:
+        log.info("%s: withholding %s: %s", resource, unit, after.withheld)
+    elif not after.withheld and (earlier.withheld or not before):
+        log.info("%s: offering %s", resource, unit)
+    if after.faults and after.faults != earlier.faults:
+        log.warning("%s: %s is unhealthy: %s", resource, unit, explain(after.faults))
+    elif earlier.faults and not after.faults:
         log.info("%s: %s is healthy again", resource, unit)
+
+
+def _log_skips(old: Placement, new: Placement) -> None:
+    logged = _skips(old)
+    for skip, entry in _skips(new).items():
+        if skip not in logged:
+            # Hardware that nobody asked for is normal. Any other unit was asked for by name.
+            is_normal = entry.kind.is_hardware and not entry.warn
+            log.log(logging.INFO if is_normal else logging.WARNING, "skipping %s: %s", *skip)
+
+
+def _skips(placement: Placement) -> dict[tuple[str, str], Skipped]:
+    in_use = set(placement.resources.values())
+    skipped = (entry for entry in placement.entries if isinstance(entry, Skipped))
+    return {(str(each.unit), each.reason): each for each in skipped if each.kind in in_use}

@@ -1,12 +1,13 @@
 """`fastdp clear`: ends the faults that came by an event, which nothing else may ever end."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
-from fastdp.health.board import Board
 from fastdp.health.table import FaultTable
 from fastdp.inventory import verdicts
 from fastdp.inventory.lookup import matching
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import explain
 
 log = logging.getLogger(__name__)
@@ -18,29 +19,23 @@ class Cleared(NamedTuple):
     remaining: str  # Why the device is still unhealthy.
 
 
-def clear(board: Board, ledger: FaultTable, text: str) -> list[Cleared]:
+def clear(snapshot: Callable[[], Snapshot], table: FaultTable, text: str) -> list[Cleared]:
     """Clears each device that `text` means, and the hardware that it sits on."""
     results = []
-    for _, unit in matching(board.placement.entries, text):
-        ended = "; ".join(r for key in (unit.key, *unit.on) for r in _end_faults(ledger, key))
+    for _, unit in matching(snapshot().placement.entries, text):
+        ended = "; ".join(r for key in (unit.key, *unit.on) for r in _end_faults(table, key))
         if ended:
             log.info("cleared %s: %s", unit, ended)
-        remaining = [
-            fault
-            for snapshot in board.snapshots()
-            if any(item.unit.key == unit.key for item in snapshot.items)
-            for fault in snapshot.faults.get(unit.name, ())
-        ]
-        results.append(Cleared(str(unit), ended, explain(remaining)))
+        results.append(Cleared(str(unit), ended, explain(snapshot().faults.get(unit.key, ()))))
     return results
 
 
-def _end_faults(ledger: FaultTable, key: str) -> list[str]:
+def _end_faults(table: FaultTable, key: str) -> list[str]:
     ended: list[str] = []
 
     def rule(old: verdicts.Verdicts, _now: verdicts.Moment) -> verdicts.Verdicts:
         ended.extend(verdict.fault.reason for verdict in verdicts.announced(old))
         return {check: verdict for check, verdict in old.items() if not verdict.announced}
 
-    ledger.amend(key, rule)
+    table.amend(key, rule)
     return ended

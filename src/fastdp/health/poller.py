@@ -33,8 +33,8 @@ class Poller:
     A reader that gets stuck is left behind with its unit, so there is at most one for each unit.
     """
 
-    def __init__(self, ledger: FaultTable, period: float, wake: threading.Event) -> None:
-        self._ledger, self._period, self._wake = ledger, period, wake
+    def __init__(self, table: FaultTable, period: float, wake: threading.Event) -> None:
+        self._table, self._period, self._wake = table, period, wake
         self._readers = ThreadPoolExecutor(_READERS, "health read")
         self._running: set[Future[None]] = set()
         self._sensors: dict[tuple[str, object], _Sensors] = {}  # By key and binding.
@@ -45,7 +45,7 @@ class Poller:
     def run(self) -> None:
         due = monotonic() + self._period
         while not self._stop.is_set():
-            if self._wake.wait(min(due, self._ledger.expire()) - monotonic()):
+            if self._wake.wait(min(due, self._table.expire()) - monotonic()):
                 self._stop.wait(HEAD_START)
                 self._wake.clear()
             if everything := monotonic() >= due:
@@ -61,7 +61,7 @@ class Poller:
         """By default, polls only the units that are new since the last call."""
         with self._polling:
             known, self._sensors = self._sensors, {}
-            for kind, unit in self._ledger.present():
+            for kind, unit in self._table.present():
                 key = unit.key, unit.hardware.binding
                 if isinstance(kind, HasSensors):
                     self._sensors[key] = known.get(key) or _Sensors(unit, kind.sensors(unit))
@@ -90,5 +90,5 @@ class Poller:
             except IndexError:
                 return
             self._reading[unit.key] = monotonic()
-            self._ledger.record(unit, read())
+            self._table.record(unit, read())
             self._reading.pop(unit.key, None)

@@ -9,7 +9,7 @@ from functools import partial
 from fastdp.health.wedges import Wedges
 from fastdp.inventory import verdicts as rules
 from fastdp.inventory.kind import Kind
-from fastdp.inventory.roster import Roster
+from fastdp.inventory.scan import Scan
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Moment, Readings, Rule, Verdicts
 from fastdp.model import Faults
@@ -17,7 +17,7 @@ from fastdp.settings import HealthConfig
 
 
 class FaultTable:
-    """Thread-safe. Only a roster's first `track` touches a file."""
+    """Thread-safe. Only a kind's first `track` touches a file."""
 
     def __init__(
         self,
@@ -31,30 +31,26 @@ class FaultTable:
         self._config, self._wedges = config, wedges
         self._on_faults, self._on_work = on_faults, on_work
         self._lock = threading.Lock()
-        self._rosters: dict[Kind, Roster] = {}
+        self._scans: dict[Kind, Scan] = {}
         self._units: dict[str, Unit] = {}  # By key, like `_verdicts`.
         self._verdicts: dict[str, Verdicts] = {}  # Has only the units that have any.
 
     def present(self) -> list[tuple[Kind, Unit]]:
-        return [
-            (kind, unit)
-            for kind, roster in self._rosters.items()
-            for unit in roster.units
-            if unit.key not in roster.lost
-        ]
+        scans = self._scans.values()
+        return [(s.kind, unit) for s in scans for unit in s.units if unit.key not in s.lost]
 
-    def track(self, roster: Roster) -> None:
-        """Takes a roster's changes. A unit whose driver was bound again starts afresh."""
-        if self._rosters.get(roster.kind) is not roster:
+    def track(self, scan: Scan) -> None:
+        """Takes a scan of hardware. A unit whose driver was bound again starts afresh."""
+        if scan.kind not in self._scans:
             # The kind is listening by now, so no event falls between the records and its own.
             self._wedges.reload()
-        fresh = {unit.key: self._recall(unit) for unit in roster.units if not self._knows(unit)}
+        fresh = {unit.key: self._recall(unit) for unit in scan.units if not self._knows(unit)}
         with self._lock:
-            self._rosters = {**self._rosters, roster.kind: roster}
+            self._scans = {**self._scans, scan.kind: scan}
             # Another kind's new units are left for its own call, which recalls their faults.
-            listed = {unit.key for each in self._rosters.values() for unit in each.units}
+            listed = {unit.key for each in self._scans.values() for unit in each.units}
             self._units = {key: unit for key, unit in self._units.items() if key in listed}
-            self._units |= {unit.key: unit for unit in roster.units}
+            self._units |= {unit.key: unit for unit in scan.units}
             verdicts = {k: v for k, v in (self._verdicts | fresh).items() if v and k in listed}
             if verdicts != self._verdicts:
                 self._verdicts = verdicts

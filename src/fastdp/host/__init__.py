@@ -1,6 +1,8 @@
 """Linux: scanning sysfs, watching and writing files, and where the node's files are."""
 
+import contextlib
 import os
+from functools import cache
 from typing import NamedTuple
 
 
@@ -51,3 +53,11 @@ class Host(NamedTuple):
         """What a path of the node leads to, as the node spells it."""
         resolved, dev = self.resolve(path), os.path.realpath(self.dev)
         return f"/dev{resolved[len(dev) :]}" if f"{resolved}/".startswith(f"{dev}/") else resolved
+
+
+@cache
+def boot_id(host: Host) -> str:
+    for root in (host.prefix, ""):
+        with contextlib.suppress(OSError), open(f"{root}/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    return ""

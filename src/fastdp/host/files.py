@@ -60,6 +60,15 @@ def peek(path: StrPath, size: int) -> bytes:
         return b""
 
 
+def version(path: str) -> object:
+    """Changes when anyone replaces, edits or deletes the file."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
 def list_folder(path: StrPath) -> list[str]:
     """Sorted names. Unlike glob, it raises OSError rather than take a failed look for none."""
     try:

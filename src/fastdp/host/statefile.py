@@ -1,10 +1,12 @@
-"""A JSON object that fastdp keeps for its next start, and can do without."""
+"""The JSON objects that fastdp keeps for its next start, and can do without."""
 
+import contextlib
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastdp.host import files
 
@@ -12,6 +14,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _MAX_BYTES = 16 << 20
+_RETRY, _IDLE = 0.5, 5.0  # Seconds.
 
 T = TypeVar("T")
 
@@ -22,7 +25,7 @@ def load(path: str, decode: Callable[[dict[str, Any]], T]) -> T | None:
     def parse(record: Any) -> T:
         try:
             return decode(record)
-        except (LookupError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError from error
 
     try:
@@ -34,5 +37,59 @@ def load(path: str, decode: Callable[[dict[str, Any]], T]) -> T | None:
         return None
 
 
-def save(path: str, fields: Mapping[str, object]) -> None:
-    files.write_atomically(path, json.dumps({"version": VERSION, **fields}) + "\n")
+def save(path: str, fields: Mapping[str, object] | None) -> None:
+    """None removes the file."""
+    if fields is not None:
+        files.write_atomically(path, json.dumps({"version": VERSION, **fields}) + "\n")
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+class _Unsaved(NamedTuple):
+    fields: Mapping[str, object] | None
+    what: str
+
+
+class Writer:
+    """The one thread that writes them, so that a hung or full disk holds up nothing else."""
+
+    def __init__(self) -> None:
+        self._unsaved: dict[str, _Unsaved] = {}  # By path.
+        self._warned: set[str] = set()
+        self._chores: list[Callable[[], object]] = []
+        self._wake, self._stopped = threading.Event(), False
+
+    def save(self, path: str, fields: Mapping[str, object] | None, what: str) -> None:
+        """Returns at once. `what` says what a restart would forget if the write fails."""
+        self._unsaved[path] = _Unsaved(fields, what)
+        self._wake.set()
+
+    def when_idle(self, chore: Callable[[], object]) -> None:
+        """Has more work on the same disk done every few seconds."""
+        self._chores.append(chore)
+
+    def warn(self, folder: str, what: str) -> None:
+        if folder not in self._warned:
+            self._warned.add(folder)
+            log.warning("cannot write in %s: a restart would forget %s", folder, what)
+
+    def run(self) -> None:
+        last_round = False
+        while not last_round:
+            if not self._wake.wait(_RETRY if self._unsaved else _IDLE):
+                for chore in self._chores:
+                    with contextlib.suppress(OSError):
+                        chore()
+            self._wake.clear()
+            last_round = self._stopped
+            for path in list(self._unsaved):
+                unsaved = self._unsaved.pop(path)
+                try:
+                    save(path, unsaved.fields)
+                except OSError:
+                    self._unsaved.setdefault(path, unsaved)
+                    self.warn(os.path.dirname(path), unsaved.what)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()

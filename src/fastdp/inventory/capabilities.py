@@ -12,8 +12,13 @@ from fastdp.settings import Resource
 
 class AddsResources(ABC):
     @abstractmethod
-    def expand(self, resource: Resource, units: Sequence[Unit]) -> Sequence[Resource]:
-        """The resources that a configured one stands for. Must be pure, and may raise Error."""
+    def expand(
+        self, resource: Resource, units: Sequence[Unit], earlier: Resource | None
+    ) -> Sequence[Resource]:
+        """The resources that a configured one stands for. Must be pure.
+
+        `earlier` is the resource that had its name in the last plan.
+        """
 
 
 class AddsEdits(ABC):
@@ -30,11 +35,11 @@ class ValidatesRequests(ABC):
 
 class KeepsFiles(ABC):
     @abstractmethod
-    def keep_files(self, resource: Resource, present: Sequence[Item]) -> None:
+    def keep_files(self, resource: str, present: Sequence[Unit]) -> None:
         """Updates the host files that earlier replies named. The kubelet replays those replies."""
 
     @abstractmethod
-    def drop_files(self, resource: Resource, mounted: Callable[[], Set[str]]) -> None:
+    def drop_files(self, resource: str, mounted: Callable[[], Set[str]]) -> None:
         """Removes the files that no pod needs any more. `mounted` gives the host paths in use."""
 
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from fastdp.host import boot_id
 from fastdp.host.follow import Follower
+from fastdp.inventory.terms import Terms, naming, parts_of
 from fastdp.inventory.unit import Facts, Skip, Unit
 from fastdp.inventory.verdicts import Rule
 from fastdp.model import Device
@@ -13,17 +15,40 @@ from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.inventory.inventory import Snapshot
+    from fastdp.inventory.snapshot import Snapshot
     from fastdp.parsing.document import Value
 
 
 class Item(NamedTuple):
-    """A unit on offer."""
+    """A unit that a resource has taken."""
 
     unit: Unit
     kind: "Kind"
     resource: Resource
     device: Device
+    ids: Sequence[str]
+    """What the kubelet asks for: its Device's IDs or, under DRA, the names of DRA devices."""
+    terms: Terms
+
+    @classmethod
+    def of(cls, unit: Unit, kind: "Kind", resource: Resource, device: Device) -> "Item":
+        config = kind.config
+        plugin, dra = config.plugin(resource), config.for_resource(resource).dra
+        ids = _dra_names(unit, resource, device) if dra else device.ids
+        shareable = bool(dra and dra.share and unit.hardware.dra_name)
+        terms = Terms(
+            plugin=plugin,
+            naming=naming(plugin, unit, ids, shareable=shareable),
+            resource=resource.name,
+            device=unit.name,
+            key=unit.key,
+            shares=len(ids),
+            parts=parts_of(unit),
+            nodes=frozenset(unit.nodes if kind.is_hardware and device.nodes else ()),
+            numa_node=device.numa_node,
+            boot_id=boot_id(config.host) if dra else "",
+        )
+        return cls(unit, kind, resource, device, ids, terms)
 
     def facts(self) -> Facts:
         """May block."""
@@ -31,10 +56,15 @@ class Item(NamedTuple):
         return facts._replace(memory=facts.memory or self.resource.memory)
 
     def dra_names(self) -> list[str]:
-        if self.unit.hardware.dra_name:
-            return [self.unit.hardware.dra_name]
-        stem = self.unit.name.partition("+")[0].rpartition("/")[2]
-        return [unique_label(stem, f"{self.resource.name} {each}") for each in self.device.ids]
+        """Those that it has under DRA, whichever API serves it."""
+        return _dra_names(self.unit, self.resource, self.device)
+
+
+def _dra_names(unit: Unit, resource: Resource, device: Device) -> list[str]:
+    if unit.hardware.dra_name:
+        return [unit.hardware.dra_name]
+    stem = unit.name.partition("+")[0].rpartition("/")[2]
+    return [unique_label(stem, f"{resource.name} {each}") for each in device.ids]
 
 
 class Reporter(Protocol):
@@ -49,8 +79,8 @@ class Reporter(Protocol):
     def amend(self, key: str, rule: Rule) -> None:
         """Changes a unit's faults, for an event such as a wedge."""
 
-    def follow(self, wake: Callable[[], object]) -> Callable[[], Sequence["Snapshot"]]:
-        """For a kind that is made of other kinds' devices. Returns a way to read every resource."""
+    def follow(self, follower: Callable[["Snapshot"], object]) -> Callable[[], "Snapshot"]:
+        """For a kind that is made of other kinds' devices. Returns a way to read the snapshot."""
 
 
 class Kind(ABC):
@@ -74,6 +104,9 @@ class Kind(ABC):
         """Reads its key in the config file. The result becomes the resource's `source`."""
         return value.raw().strip()
 
+    def validate(self, resource: Resource) -> None:  # noqa: B027
+        """Raises Error if the resource cannot be served with the daemon's other settings."""
+
     def batches(self, resources: Sequence[Resource]) -> Iterable[tuple[Resource, ...]]:
         """The sets of its resources that share one scan and one thread."""
         return [(resource,) for resource in resources]
@@ -95,8 +128,13 @@ class Kind(ABC):
         device: Device = unit.detail
         return device
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
-        """What the resource asks for that is absent, or is there but not a unit. May block."""
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> Iterable[str]:
+        """What the resource asks for that is absent, or is there but not a unit. May block.
+
+        `others` has every resource of this kind.
+        """
         return ()
 
     def describe(self, unit: Unit) -> Facts:

@@ -1,9 +1,9 @@
 """Says why a resource has no devices, or lacks some that it asks for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastdp.inventory.kind import Item, Kind
+from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.unit import UnusableDevice
 from fastdp.model import Device
@@ -23,19 +23,18 @@ class MissingDevices(NamedTuple):
         return f"{self.resource} {state}: {'; '.join(self.reasons[:_SHOWN])}{more}"
 
 
-def shortfalls(
-    resources: Mapping[Resource, Kind], placement: Placement
-) -> Iterator[MissingDevices]:
+def missing_devices(placement: Placement) -> Iterator[MissingDevices]:
     """May block, since the kinds look at the node."""
-    stocked = {item.resource.name for item in placement.items}
+    resources, stocked = placement.resources, {item.resource.name for item in placement.items}
     for resource, kind in resources.items():
         may_be_empty = resource.on_demand and resource.name not in stocked
         # It may have handed its devices to resources that it added, which have its domain.
-        kin = (r for r, k in resources.items() if k is kind and _domain(r) == _domain(resource))
+        others = [each for each, its_kind in resources.items() if its_kind is kind]
+        kin = (each for each in others if _domain(each) == _domain(resource))
         if may_be_empty and any(each.name in stocked for each in kin):
             continue
         entries = [entry for entry in placement.entries if entry.kind is kind]
-        reasons = list(kind.missing_devices(resource, [entry.unit for entry in entries]))
+        reasons = list(kind.missing_devices(resource, [entry.unit for entry in entries], others))
         if may_be_empty and stocked and not resource.expected:
             # Nobody named it and the node has other devices, so an absent vendor is no news.
             if notable := [each for each in reasons if isinstance(each, UnusableDevice)]:

@@ -1,6 +1,8 @@
 """Gives each unit a resource, or a reason for having none. Pure functions."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from fastdp.inventory.kind import Item, Kind
@@ -9,6 +11,7 @@ from fastdp.model import PRESENCE, Fault
 from fastdp.settings import Resource
 
 Found = Sequence[tuple[Kind, Sequence[Unit]]]
+_ANY_PIECE = "*"
 
 
 class Skipped(NamedTuple):
@@ -19,48 +22,99 @@ class Skipped(NamedTuple):
     asked_by: Sequence[str] = ()  # The resources that wanted it.
 
 
-class Placement(NamedTuple):
-    entries: Sequence[Item | Skipped] = ()
-    owners: Mapping[Part, str] = {}  # The resource of each part.
-
-    @property
-    def items(self) -> list[Item]:
-        return [entry for entry in self.entries if isinstance(entry, Item)]
+Entry = Item | Skipped
 
 
-NOTHING = Placement()
-_ANY_PIECE = "*"
+class Placement:
+    """What became of each unit, with indexes. It never changes."""
+
+    def __init__(
+        self, found: Found, resources: Sequence[Resource], entries: Sequence[Entry]
+    ) -> None:
+        kinds = {kind.name: kind for kind, _ in found}
+        self.found, self.entries = found, entries
+        self.resources = {resource: kinds[resource.kind] for resource in resources}
+        self.items = [entry for entry in entries if isinstance(entry, Item)]
+        self.by_key = {entry.unit.key: entry for entry in entries}
+        self.by_naming = {item.terms.naming: item for item in self.items}
+        self.by_resource: dict[str, list[Item]] = {resource.name: [] for resource in resources}
+        for item in self.items:
+            self.by_resource[item.resource.name].append(item)
+        self.plugins: dict[str, list[Resource]] = {}
+        """The resources behind each name that the kubelet knows."""
+        for resource, kind in self.resources.items():
+            self.plugins.setdefault(kind.config.plugin(resource), []).append(resource)
+        self.reach: dict[str, list[Unit]] = {}
+        """The units that a fault or cordon under each name applies to."""
+        for entry in entries:
+            for name in reached_by(entry.unit, entry.resource if isinstance(entry, Item) else None):
+                self.reach.setdefault(name, []).append(entry.unit)
+        self.alone = {
+            item.unit.key: item.terms.plugin
+            for item in self.items
+            if len(self.reach[item.unit.key]) == 1
+        }
+        """The plugin of each item that nothing else sits on, by key."""
+        self._by_id: dict[str, dict[str, Item]] = {}
+
+    def of_plugin(self, plugin: str) -> list[Item]:
+        return [i for each in self.plugins.get(plugin, ()) for i in self.by_resource[each.name]]
+
+    def by_id(self, plugin: str) -> Mapping[str, Item]:
+        if plugin not in self._by_id:
+            self._by_id[plugin] = {each: i for i in self.of_plugin(plugin) for each in i.ids}
+        return self._by_id[plugin]
+
+    def in_order(self, items: Collection[Item]) -> list[Item]:
+        keys = {item.unit.key for item in items}
+        return [item for item in self.items if item.unit.key in keys] if len(keys) > 1 else [*items]
+
+    @cached_property
+    def by_node(self) -> Mapping[str, Unit]:
+        """The hardware that has each node."""
+        units = (unit for kind, units in self.found if kind.is_hardware for unit in units)
+        return {node: unit for unit in units for node in unit.nodes}
+
+    @cached_property
+    def by_part(self) -> Mapping[str, Sequence[tuple[Item, str]]]:
+        """The items that have each part or GPU node, and which piece of it."""
+        found = defaultdict(list)
+        for item in self.items:
+            for part in item.terms.parts.union(map(Part, item.terms.nodes)):
+                found[part.name].append((item, part.piece))
+        return dict(found)
+
+    @cached_property
+    def parts(self) -> set[Part]:
+        return {part for entry in self.entries for part in entry.unit.occupies}
+
+
+NOTHING = Placement((), (), ())
 
 
 def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTHING) -> Placement:
-    """Each unit goes to the first resource that selects it.
+    """Each unit goes to the first resource that selects it. `earlier` only saves work.
 
     Hardware is placed first, and of two hardware kinds the one with the earlier resource. Units
-    whose parts overlap never go to two resources. A node that was offered by its path stays with
-    the resource that it had in `earlier`, since a pod may hold it.
+    whose parts overlap never go to two resources.
     """
+    if found == earlier.found and resources == list(earlier.resources):
+        return earlier
     kinds = {kind.name for kind, _ in found if kind.is_hardware}
-    hardware = {each.name: each.kind for each in resources if each.kind in kinds}
-    ranks = [*hardware.values(), *sorted(kinds)]
+    ranks = [*(each.kind for each in resources if each.kind in kinds), *sorted(kinds)]
     ordered = sorted(
         found, key=lambda f: ranks.index(f[0].name) if f[0].is_hardware else len(ranks)
     )
     units = [(kind, unit) for kind, each in ordered for unit in each]
     scanned = {unit.address for _, unit in units}
-    owners = {
-        part: earlier.owners[part]
-        for _, unit in units
-        for part in unit.occupies
-        if part.file and part in earlier.owners and earlier.owners[part] not in hardware
-    }
-    known = {item.unit.key: item for item in earlier.items}
+    owners: dict[Part, str] = {}
 
-    def place_one(kind: Kind, unit: Unit) -> Item | Skipped:
+    def place_one(kind: Kind, unit: Unit) -> Entry:
         refusals: list[tuple[Skip, Resource]] = []
         for resource in resources:
             if resource.kind != kind.name or unit.resource not in (None, resource.name):
                 continue
-            item = _select(kind, unit, resource, known.get(unit.key))
+            item = _select(kind, unit, resource, earlier.by_key.get(unit.key))
             if isinstance(item, Item):
                 item = _conflict(unit, resource, owners, scanned) or item
             if isinstance(item, Item):
@@ -76,17 +130,17 @@ def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTH
         skip = refusals[0][0] if refusals else Skip(unit.hardware.unwanted)
         return Skipped(unit, kind, skip.reason, skip.warn, [each.name for _, each in refusals])
 
-    return Placement([place_one(kind, unit) for kind, unit in units], owners)
+    return Placement(found, resources, [place_one(kind, unit) for kind, unit in units])
 
 
-def _select(kind: Kind, unit: Unit, resource: Resource, known: Item | None) -> Item | Skip | None:
+def _select(kind: Kind, unit: Unit, resource: Resource, known: Entry | None) -> Item | Skip | None:
     """Reuses the earlier item if nothing changed, since a Device can have many thousand IDs."""
-    if known and known.resource is resource and known.unit == unit:
+    if isinstance(known, Item) and (known.resource, known.unit) == (resource, unit):
         return known
     device = kind.select(unit, resource)
     if device is None or isinstance(device, Skip):
         return device
-    return Item(unit, kind, resource, device)
+    return Item.of(unit, kind, resource, device)
 
 
 def _occupy(unit: Unit, resource: str, owners: dict[Part, str]) -> None:
@@ -102,27 +156,21 @@ def _conflict(
     for part in unit.occupies:
         owner = owners.get(part, resource.name)
         if owner != resource.name and (part, owner) not in unit.shared:
-            return Skip(f"{part.name} is {owner}, so not {resource.name}", warn=True)
-        if rival := owners.get(Part(part.name, part.file, "" if part.piece else _ANY_PIECE)):
+            return Skip(f"{part} is {owner}, so not {resource.name}", warn=True)
+        if rival := owners.get(Part(part.name, "" if part.piece else _ANY_PIECE)):
             how = "as a whole" if part.piece else "in pieces"
-            return Skip(f"{part.name} is {rival} {how}, so not {resource.name}", warn=True)
+            return Skip(f"{part} is {rival} {how}, so not {resource.name}", warn=True)
         # A GPU's own kind has the first pick, and its thread may hear of a new GPU second.
         if part.name in unit.on and part.name not in scanned:
-            return Skip(f"{part.name} has not been scanned yet")
+            return Skip(f"{part} has not been scanned yet")
     return None
 
 
 def reached_by(unit: Unit, resource: Resource | None = None) -> set[str]:
     """Every name under which a fault or a cordon applies to the unit."""
     extra = [node.host_path for node in resource.extra.nodes] if resource else []
-    return {
-        unit.key,
-        unit.address or unit.name,
-        *unit.hardware.aliases,
-        *unit.paths(),
-        *unit.on,
-        *extra,
-    }
+    aliases = unit.hardware.aliases
+    return {unit.key, unit.address or unit.name, *aliases, *unit.paths(), *unit.on, *extra}
 
 
 def as_seen_by(unit: Unit, name: str, fault: Fault) -> Fault:

@@ -11,20 +11,16 @@ class Part(NamedTuple):
     """Something that only one resource may hand out: a GPU by its address, or a device node."""
 
     name: str
-    file: tuple[str, int] | None = None
-    """A node's path and inode. The node stays with its first resource for as long as it exists."""
     piece: str = ""
     """Names a piece of it, such as a MIG slice. Pieces overlap the whole, but not each other."""
 
     @classmethod
     def of_node(cls, path: str, host: Host) -> "Part":
         """The same part for every path that leads to one node."""
-        real = host.real_path(path)
-        try:
-            inode = os.stat(host.local_path(real)).st_ino
-        except OSError:  # It has just gone, and the event for that brings another scan.
-            inode = 0
-        return cls(os.path.basename(real), (real, inode))
+        return cls(host.real_path(path))
+
+    def __str__(self) -> str:
+        return os.path.basename(self.name)
 
 
 class Hardware(NamedTuple):
@@ -81,7 +77,7 @@ class Unit(NamedTuple):
 
     def paths(self) -> list[str]:
         """Its nodes, and what those among them that are symlinks lead to."""
-        return [*self.nodes, *(part.file[0] for part in self.occupies if part.file)]
+        return [*self.nodes, *(part.name for part in self.occupies if part.name[0] == "/")]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})" if self.address else self.name

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fastdp.host.files import read_bytes
@@ -44,7 +44,9 @@ class Dummy(Kind):
             for device in read(resource.source.path, resource.shares)
         ]
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> list[str]:
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> list[str]:
         is_empty = all(unit.resource != resource.name for unit in units)
         return [f"{resource.source.path} lists none"] if is_empty else []
 

@@ -10,12 +10,11 @@ from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.inventory.capabilities import (
     AddsEdits,
 )
-from fastdp.inventory.inventory import Snapshot
 from fastdp.inventory.kind import Item, Kind, Reporter
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.unit import Unit
 from fastdp.model import ContainerEdits, Device, Node
 from fastdp.parsing.values import INTEL
-from fastdp.runtime.latency import HEAD_START
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
@@ -24,12 +23,12 @@ from fastdp.settings import Config, Resource
 class Monitoring(Kind, AddsEdits):
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
-        self._snapshots: Callable[[], Sequence[Snapshot]] = list
+        self._snapshot: Callable[[], Snapshot] = Snapshot
 
     def scan(self, resources: Sequence[Resource]) -> list[Unit]:
         units = []
         for resource in resources:
-            if _monitored(resource, (i for each in self._snapshots() for i in each.items)):
+            if _monitored(resource, self._snapshot().placement.items):
                 device = Device("all", fault=None if self._present(resource) else "no GPU is left")
                 units.append(Unit(resource.name, device.name, device, resource.name))
         return units
@@ -38,8 +37,8 @@ class Monitoring(Kind, AddsEdits):
         def report() -> None:
             to.report(self.scan(resources))
 
-        worker = Periodic("follow the GPUs", report, RESCAN_PERIOD, HEAD_START)
-        self._snapshots = to.follow(worker.wake)
+        worker = Periodic("follow the GPUs", report, RESCAN_PERIOD)
+        self._snapshot = to.follow(worker.wake)
         return worker
 
     def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits:
@@ -54,7 +53,8 @@ class Monitoring(Kind, AddsEdits):
         )
 
     def _present(self, resource: Resource) -> list[Item]:
-        return _monitored(resource, (item for each in self._snapshots() for item in each.present()))
+        snapshot = self._snapshot()
+        return _monitored(resource, snapshot.present(snapshot.placement.items))
 
 
 def _monitored(resource: Resource, items: Iterable[Item]) -> list[Item]:

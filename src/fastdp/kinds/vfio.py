@@ -115,7 +115,9 @@ class Vfio(HardwareKind):
             numa_node=member.numa_node,
         )
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterator[str]:
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> Iterator[str]:
         selector: Selector = resource.source
         known = {member.address for unit in units for member in unit.detail}
         functions = pci.functions(self.config.host.sys)

@@ -6,14 +6,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Protocol
 
 import grpc
 
+from fastdp.allocations.state import NodeState
 from fastdp.host.devscan import DELETED
 from fastdp.host.watch import Watcher
 from fastdp.kubelet.backoff import Backoff
-from fastdp.kubelet.handover.peers import Neighbourhood, Peer, Status, outclassed
+from fastdp.kubelet.handover.peers import Neighbourhood, Peer, Status, describe_offers, outclassed
 from fastdp.kubelet.handover.peersocket import PeerSocket
 from fastdp.kubelet.handover.tracker import PeerTracker
 from fastdp.kubelet.link import Link
@@ -33,15 +33,6 @@ _CONNECTED = State.SERVING, State.STANDING_BY
 _NO_DEVICES = "it has no devices, but another instance of fastdp has; compare their settings"
 
 
-class Service(Protocol):
-    """What an endpoint serves."""
-
-    @property
-    def handlers(self) -> Sequence[grpc.GenericRpcHandler]: ...
-
-    def has_devices(self) -> bool: ...
-
-
 class Endpoint:
     """Keeps a service registered, whatever the kubelet and other instances do.
 
@@ -51,12 +42,12 @@ class Endpoint:
     def __init__(
         self,
         name: str,
-        service: Service,
+        handlers: Sequence[grpc.GenericRpcHandler],
+        node: NodeState,
         *,
         registration: Registration,
         link: Link,
         watcher: Watcher,
-        on_registered: Callable[[], object],
         on_peers: Callable[[Status, Sequence[Peer]], object] = lambda *_: None,
         obstacle: Callable[[], str | None] = lambda: None,
         writing: Callable[[], bool] = lambda: False,
@@ -66,17 +57,19 @@ class Endpoint:
         `obstacle` says why this instance is not fit to replace a working one. `on_peers` is called
         after each look.
         """
-        self._name, self._service, self._registration = name, service, registration
-        self._link, self._watcher = link, watcher
-        self._on_registered, self._on_peers = on_registered, on_peers
+        self._name, self._node, self._registration = name, node, registration
+        self.link, self._watcher = link, watcher
+        self._on_peers = on_peers
         self._obstacle, self._writing = obstacle, writing
         directory = registration.directory
-        self._sockets = Sockets(directory, name, [*service.handlers, *registration.handlers])
+        self._sockets = Sockets(directory, name, [*handlers, *registration.handlers])
         # A dead socket that we could not remove would look like a new loss at every look.
         usable = [each for each in registration.elsewhere if os.access(each, os.R_OK | os.W_OK)]
         self._neighbours = Neighbourhood(name, [directory, *usable])
         own_path = os.path.join(directory, self._neighbours.own_name)
-        self._peer_socket = PeerSocket(name, own_path, self.status, self._can_take_over)
+        self._peer_socket = PeerSocket(
+            name, own_path, self.status, self._offers, self._can_take_over
+        )
         self._tracker = PeerTracker(
             self._neighbours, self.status, on_lost=self._on_peer_lost, on_resend=link.resend
         )
@@ -120,11 +113,20 @@ class Endpoint:
             self._done.wait(self._stop_by + 1 - monotonic())
         self._close()  # The loop may be waiting for a hung kubelet.
 
+    @property
+    def is_serving(self) -> bool:
+        return self._state is State.SERVING
+
+    def has_devices(self) -> bool:
+        """Withheld ones count."""
+        snapshot = self._node.snapshot()
+        return bool(snapshot.present(snapshot.placement.of_plugin(self._name)))
+
     def status(self) -> Status:
-        greeted, connected = self._link.times if self._link.listening else (0.0, 0.0)
+        greeted, connected = self.link.times if self.link.listening else (0.0, 0.0)
         return Status(
             started=self._started,
-            offers=self._service.has_devices(),
+            offers=self.has_devices(),
             works=not self._obstacle(),
             writing=self._writing(),
             leaving=self._stop_by < math.inf,
@@ -146,22 +148,25 @@ class Endpoint:
 
     def unready(self) -> str | None:
         """Why an update must not go on. Having no devices is no reason, unless a peer has some."""
-        if not self._service.has_devices():
+        if not self.has_devices():
             if outclassed(self.status(), self.peers()):
                 self._deferral.warn(f"{self._name}: not taking over: {_NO_DEVICES}")
                 return _NO_DEVICES
             return None
-        if self._link.listening:
+        if self.link.listening:
             return None
         if self._state is State.DEFERRING:
             return self._obstacle() or "waiting for another instance"
         warning = (self._problem.message or "").removeprefix(f"{self._name}: ")
-        return self._link.trouble() or warning or "waiting for the kubelet to connect"
+        return self.link.trouble() or warning or "waiting for the kubelet to connect"
+
+    def _offers(self) -> object:
+        return describe_offers(self._node.snapshot(), self._name)
 
     def _look(self) -> Seen:
         self._peer_socket.keep_in_place()
         self._tracker.look()
-        ours, now, link = self.status(), monotonic(), self._link
+        ours, now, link = self.status(), monotonic(), self.link
         self._on_peers(ours, self._tracker.peers)
         staying = [each for _, each in self._tracker.peers if not each.leaving]
         connecting = now < link.deadline < math.inf
@@ -185,41 +190,41 @@ class Endpoint:
         )
 
     def _owes_no_answer(self) -> bool:
-        return self._sockets.running_calls <= self._link.stream_count
+        return self._sockets.running_calls <= self.link.stream_count
 
     def _on_peer_lost(self) -> None:
-        if self._link.exclusive:
+        if self.link.exclusive:
             self._peer_lost = True
             self._release()  # A later kubelet may now pick any connection for its calls.
 
     def _doubt(self, ours: Status) -> str | None:
         """Why to register again, if there is a reason."""
-        if trouble := self._link.trouble():
+        if trouble := self.link.trouble():
             return trouble
         if not self._sockets.in_place():
             return "our socket was removed"
         if self._peer_lost:
             return "another instance went"
-        if self._link.repeated and ours.held:
+        if self.link.repeated and ours.held:
             return "the kubelet started"
-        if ours.connected and self._link.exclusive:
+        if ours.connected and self.link.exclusive:
             for _, each in self._tracker.peers:
                 if each.leaving and each.connected and not ours.follows(each):
                     return "another instance is going"
         return None
 
     def _successor(self, ours: Status) -> Peer | None:
-        if not (ours.connected and self._link.exclusive):
+        if not (ours.connected and self.link.exclusive):
             return None
         later = (p for p in self._tracker.peers if p.status.follows(ours) and not p.status.leaving)
         return max(later, key=lambda peer: peer.status.connected, default=None)
 
     def _can_take_over(self) -> bool:
-        return self._link.listening and self._link.exclusive and self._stop_by == math.inf
+        return self.link.listening and self.link.exclusive and self._stop_by == math.inf
 
     def _enter(self, state: State) -> None:
         earlier, self._state = self._state, state
-        if state is State.DEFERRING and not self._service.has_devices():
+        if state is State.DEFERRING and not self.has_devices():
             self._deferral.warn(f"{self._name}: not taking over: {_NO_DEVICES}")
         if state is earlier:
             return
@@ -228,13 +233,15 @@ class Endpoint:
             self._problem.clear()
             self._deferral.clear()
             self._sockets.remove_spare()
-            self._on_registered()
+            self._node.on_registered()
+            for resource in self._node.snapshot().placement.plugins.get(self._name, ()):
+                self._node.counters.count(resource.name, "registration")
             for newest in self._sockets.open[-1:]:
                 log.info("%s: registered; the kubelet is listening on %s", self._name, newest.path)
         if state is State.STANDING_BY:
             log.info("%s: standing by for an instance that registered later", self._name)
         if state is not State.HANDING_OVER:
-            self._link.mute(state is State.STANDING_BY)
+            self.link.mute(state is State.STANDING_BY)
 
     def _act(self, action: Action) -> None:
         match action:
@@ -250,13 +257,13 @@ class Endpoint:
     def _back_off(self) -> None:
         if why := self._doubt(self.status()):
             self._problem.warn(f"{self._name}: {why}")
-        if self._link.repeated:  # A new kubelet never took the held sockets, so they can go.
+        if self.link.repeated:  # A new kubelet never took the held sockets, so they can go.
             self._peer_lost = True
             self._release()
-        self._backoff.failed(connected=self._link.times[1])
+        self._backoff.failed(connected=self.link.times[1])
 
     def _reset(self) -> None:
-        if self._link.ended:
+        if self.link.ended:
             self._back_off()
         self._note_kubelet()
         # Removing our sockets can cost a peer its registration, and its answer can cost us ours.
@@ -267,10 +274,10 @@ class Endpoint:
             self._backoff.pause(1.5)  # The watcher acts once a second.
         self._in_use = ()
         if watched and not self._tracker.peers:  # A new kubelet finds the newest socket by itself.
-            self._link.acknowledge_end()
+            self.link.acknowledge_end()
             self._sockets.close(self._sockets.open[:-1])
         else:
-            self._link.reset()
+            self.link.reset()
             # No kubelet knows a socket that was never announced, so it will do for the next.
             self._sockets.close(self._sockets.open[: None if self._announced else -1])
         self._release()
@@ -286,7 +293,7 @@ class Endpoint:
         if len(sockets.open) >= MAX_SOCKETS:
             self._release()
             sockets.close(sockets.open[:-1])
-        if self._link.listening:  # Ending that stream would take the resource away.
+        if self.link.listening:  # Ending that stream would take the resource away.
             self._in_use = sockets.open
         spare = not self._announced and (sockets.in_place() or sockets.restore_newest())
         if not spare:
@@ -294,8 +301,8 @@ class Endpoint:
         self._watcher.drain()
         self._tracker.forget_deleted()
         self._peer_lost = False
-        self._link.acknowledge_end()
-        self._link.expect()
+        self.link.acknowledge_end()
+        self.link.expect()
         try:
             check_descriptors()
             if not spare:
@@ -310,7 +317,7 @@ class Endpoint:
             for newest in sockets.open[-1:]:
                 self._registration.announce(newest.name)
         except Error as error:
-            self._link.fail(str(error))
+            self.link.fail(str(error))
             if not self._announced:
                 sockets.keep_spare()
 
@@ -348,7 +355,7 @@ class Endpoint:
         if self._state is State.UNREGISTERED:
             until = min(until, self._backoff.due_at)
         elif self._state not in (State.DEFERRING, State.HANDING_OVER):
-            until = min(until, self._link.deadline)
+            until = min(until, self.link.deadline)
         while event := self._watcher.wait(until - monotonic()):
             kind, name = event
             if kind == DELETED:

@@ -1,24 +1,32 @@
-"""Asks the kubelet which containers hold which devices."""
+"""Asks the kubelet which containers hold which devices.
+
+The answer leaves out init containers, and may lack any pod just after the kubelet has started.
+"""
+
+import os
+from typing import NamedTuple
 
 import grpc
 
-from fastdp.api import podresources_pb2 as pb
+from fastdp.allocations.reading import DraDevice
 from fastdp.api import rpc
-from fastdp.kubelet import sockets
-from fastdp.model import Container, Error, Held
+from fastdp.inventory.terms import Holder
+from fastdp.model import Container, Error
 
-_SOCKET = "pod-resources/kubelet.sock"
 _TIMEOUT = 4.0  # A command may be waiting for the answer.
 
 
-def is_served(kubelet_root: str) -> bool:
-    return sockets.identity(f"{kubelet_root}/{_SOCKET}") is not None
+class Pods(NamedTuple):
+    holders: list[Holder]
+    claim_users: dict[DraDevice, list[Container]]
+    is_empty: bool  # It has no pod at all, not even one without devices.
 
 
-def list_held(kubelet_root: str) -> list[Held]:
-    path = f"{kubelet_root}/{_SOCKET}"
-    if not is_served(kubelet_root):
+def read(kubelet_root: str) -> Pods:
+    if not os.path.exists(path := f"{kubelet_root}/pod-resources/kubelet.sock"):
         raise Error(f"there is no {path}")
+    from fastdp.api import podresources_pb2 as pb  # The start need not wait for this.
+
     service = pb.DESCRIPTOR.services_by_name["PodResourcesLister"]
     try:
         with rpc.connect(path) as channel:
@@ -27,15 +35,17 @@ def list_held(kubelet_root: str) -> list[Held]:
             )
     except grpc.RpcError as error:
         raise Error(f"{path}: {error.code().name}") from None
-    found = []
+    pods = Pods([], {}, is_empty=not reply.pod_resources)
     for pod in reply.pod_resources:
         for container in pod.containers:
-            held = Held(Container(pod.namespace, pod.name, container.name), {}, {})
+            who, ids = Container(pod.namespace, pod.name, container.name), dict[str, set[str]]()
             for each in container.devices:  # A resource may have an entry for each ID.
-                held.ids.setdefault(each.resource_name, []).extend(each.device_ids)
+                ids.setdefault(each.resource_name, set()).update(each.device_ids)
+            for resource, own in ids.items():
+                key = "/".join([*who, resource])
+                pods.holders.append(Holder(key, resource, tuple(sorted(own)), (who,)))
             for claim in container.dynamic_resources:
-                devices = (each.device_name for each in claim.claim_resources)
-                held.claims.setdefault(claim.claim_name, set()).update(devices)
-            if held.ids or held.claims:
-                found.append(held)
-    return found
+                for each in claim.claim_resources:
+                    device = pod.namespace, claim.claim_name, each.driver_name, each.device_name
+                    pods.claim_users.setdefault(device, []).append(who)
+    return pods

@@ -23,7 +23,8 @@ def draw(devices: Sequence[dict[str, Any]]) -> str:
 def _leaf(device: dict[str, Any]) -> str:
     shares, in_use = device["shares"], device["shares_in_use"]
     free = "?" if in_use is None else f"{shares - in_use:g}"
-    state = f"{free} of {shares} free" if device["healthy"] else f"0 of {shares} free, unhealthy"
+    why = "unhealthy" if not device["healthy"] else device.get("withheld") and "withheld"
+    state = f"0 of {shares} free, {why}" if why else f"{free} of {shares} free"
     return f"{device['address']} {device['name']} ({device['resource']}): {state}"
 
 

@@ -1,7 +1,7 @@
 """The view in Prometheus's format, made at each scrape so that no series outlives its pod."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from prometheus_client import Metric, generate_latest
@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 
 from fastdp import __version__
 from fastdp.health.counters import LATENCY_BOUNDS
-from fastdp.model import PRESENCE
 from fastdp.observe.view import Record, View
 from fastdp.runtime.losses import LOSSES
 from fastdp.settings import MEANS
@@ -27,6 +26,7 @@ _FAMILIES = {
     "allocations_total": "Containers given devices.",
     "refusals_total": "Containers refused devices.",
     "device_healthy": "Whether the device has no fault.",
+    "device_withheld": "Whether it is kept from new pods, since a pod may hold it on other terms.",
     "device_fault": "Always 1, for each fault that a device has now.",
     "device_last_fault_timestamp_seconds": "When the check last began to fail, passed or not.",
     "device_missing": "Always 1, for hardware that has vanished and not returned.",
@@ -71,55 +71,47 @@ class Metrics(Collector):
         yield "config_refused", {}, bool(self._view.refusal())
         for name in ("log_lines_dropped_total", "uevent_overflows_total"):
             yield name, {}, LOSSES[name]
-        counts = {}
-        for offer in self._view.offers():
-            labels = {"resource": offer.name}
-            count = counts[offer.name] = offer.counters.read()[0]
-            yield "kubelet_listening", labels, offer.listening
-            yield "registrations_total", labels, count["registration",]
-            yield "allocations_total", labels, count["allocation",]
-            for reason in ("unknown", "unhealthy", "other"):
-                yield "refusals_total", {**labels, "reason": reason}, count["refusal", reason]
-
-        devices = self._view.devices()
-        for device in devices:
-            resource, name = device["resource"], device["name"]
-            labels = {"resource": resource, "device": name, "address": device["address"]}
-            yield from _device_samples(device, labels)
-            for state in ("healthy", "unhealthy") if resource in counts else ():
-                changes = counts[resource]["transition", name, state]
-                yield "health_transitions_total", {**labels, "to": state}, changes
-            for kind in ("compute", "memory") if resource in counts and self._view.enforces else ():
-                yield (
-                    "evictions_total",
-                    {**labels, "of": kind},
-                    counts[resource]["eviction", name, kind],
-                )
-        yield from self._history_samples(devices)
-        for use in self._view.usage(devices):
-            yield from _usage_samples(use)
-
-    def _history_samples(self, devices: Sequence[Record]) -> Iterator[_Sample]:
-        histories = {offer.name: offer.counters.history for offer in self._view.offers()}
+        snapshot, counts = self._view.snapshot(), self._view.counters.read()
+        for plugin, resources in snapshot.placement.plugins.items():
+            for name in (each.name for each in resources):
+                labels = {"resource": name}
+                yield "kubelet_listening", labels, self._view.is_listening(plugin)
+                yield "registrations_total", labels, counts[name, "registration"]
+                yield "allocations_total", labels, counts[name, "allocation"]
+                for cause in ("unknown", "unhealthy", "withheld", "other"):
+                    yield (
+                        "refusals_total",
+                        {**labels, "reason": cause},
+                        counts[name, "refusal", cause],
+                    )
+        devices, changes = self._view.devices(snapshot), self._view.changes
         for device in devices:
             resource, name, address = device["resource"], device["name"], device["address"]
-            if resource in histories and (
-                began := histories[resource].last_faults.get((name, address))
-            ):
-                labels = {"resource": resource, "device": name, "address": address}
-                for check, since in began.items():
-                    yield "device_last_fault_timestamp_seconds", {**labels, "check": check}, since
+            labels = {"resource": resource, "device": name, "address": address}
+            yield from _device_samples(device, labels)
+            for state in ("healthy", "unhealthy"):
+                count = counts[resource, "transition", name, state]
+                yield "health_transitions_total", {**labels, "to": state}, count
+            for of in ("compute", "memory") if self._view.enforcement else ():
+                yield (
+                    "evictions_total",
+                    {**labels, "of": of},
+                    counts[resource, "eviction", name, of],
+                )
+            for check, since in changes.last_faults.get((resource, name, address), {}).items():
+                yield "device_last_fault_timestamp_seconds", {**labels, "check": check}, since
         # Hardware may return under another name, or in another resource.
-        present = {
-            device["address"]
-            for device in devices
-            if not any(fault["check"] == PRESENCE for fault in device["faults"])
-        }
-        for resource, history in histories.items():
-            for name, address in {(unit.name, unit.address) for unit in history.missing.values()}:
-                if address not in present:
-                    labels = {"resource": resource, "device": name, "address": address}
-                    yield "device_missing", labels, 1
+        present = {item.unit.address for item in snapshot.present(snapshot.placement.items)}
+        missing = {(i.resource.name, i.unit.name, i.unit.address) for i in changes.missing.values()}
+        for resource, name, address in missing:
+            if address not in present and resource in snapshot.placement.by_resource:
+                yield (
+                    "device_missing",
+                    {"resource": resource, "device": name, "address": address},
+                    1,
+                )
+        for use in self._view.usage(devices):
+            yield from _usage_samples(use)
 
     def _latency(self) -> Metric:
         family = HistogramMetricFamily(
@@ -127,17 +119,17 @@ class Metrics(Collector):
             "From our hearing of a change to its having been sent to the kubelet.",
             labels=["resource"],
         )
-        for offer in self._view.offers():
-            _, buckets, total = offer.counters.read()
-            bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
-            family.add_metric(
-                [offer.name], list(zip(bounds, accumulate(buckets), strict=True)), total
-            )
+        counts, bounds = self._view.counters.read(), [*map(str, LATENCY_BOUNDS), "+Inf"]
+        for name in self._view.snapshot().placement.by_resource:
+            totals = accumulate(counts[name, "sent", index] for index in range(len(bounds)))
+            buckets = list(zip(bounds, totals, strict=True))
+            family.add_metric([name], buckets, counts[name, "nanoseconds"] / 1e9)
         return family
 
 
 def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
     yield "device_healthy", labels, device["healthy"]
+    yield "device_withheld", labels, bool(device["withheld"])
     # Two cordons may reach a device with the same reason, and a series must not repeat.
     for check, reason in dict.fromkeys(
         (each["check"], each["reason"]) for each in device["faults"]

@@ -12,8 +12,8 @@ def routes(view: View) -> Routes:
     return {
         "/metrics": lambda: Reply(scrape.render(), content_type=metrics.CONTENT_TYPE),
         "/devices": lambda: _json(view.state()),
-        "/usage": lambda: _json(view.uses_of(view.devices())),
-        "/graph": lambda: Reply(graph.draw(view.devices())),
+        "/usage": lambda: _json(view.uses_of(view.devices(view.snapshot()))),
+        "/graph": lambda: Reply(graph.draw(view.devices(view.snapshot()))),
     }
 
 

@@ -1,94 +1,114 @@
 """The daemon's state as plain records: what /devices and /usage return, and metrics are made of."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastdp.allocations.holders import Holder, Holders
-from fastdp.allocations.offer import Offer
-from fastdp.allocations.shares import (
-    TOLERANCE,
-    Enforcement,
-    Status,
-    Tenant,
-    memory_of_part,
-    memory_of_shares,
-    vram_in,
-)
-from fastdp.model import Container, Fault, Refusal, Share, Use
+from fastdp.allocations import shares
+from fastdp.allocations.shares import TOLERANCE, Enforcement, Status, Tenant
+from fastdp.health.changelog import ChangeLog
+from fastdp.health.counters import Counters
+from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot, Wait
+from fastdp.inventory.terms import Allocation, pods_of
+from fastdp.model import Container, Fault, Refusal, Use
 
 Record = dict[str, Any]
 
 
-class View:
-    def __init__(
-        self,
-        offers: Callable[[], Sequence[Offer]],
-        holders: Holders,
-        uses: Callable[[], Sequence[Use]] | None,
-        enforcement: Enforcement | None,
-        refusal: Callable[[], Refusal | None],
-    ) -> None:
-        """`uses` is None unless usage is sampled."""
-        self._enforcement, self.enforces = enforcement, enforcement is not None
-        self.offers, self._holders, self.uses, self.refusal = offers, holders, uses, refusal
+class View(NamedTuple):
+    snapshot: Callable[[], Snapshot]
+    counters: Counters
+    changes: ChangeLog
+    is_listening: Callable[[str], bool]
+    refusal: Callable[[], Refusal | None]
+    uses: Callable[[], Sequence[Use]] | None = None  # None unless usage is sampled.
+    enforcement: Enforcement | None = None
 
     def without_pods(self) -> "View":
-        return View(self.offers, Holders(list), None, None, self.refusal)
+        def anonymous() -> Snapshot:
+            return self.snapshot()._replace(allocations={}, knows_pods=False)
+
+        return self._replace(snapshot=anonymous, uses=None, enforcement=None)
 
     def state(self) -> Record:
-        refusal = self.refusal()
-        edit = refusal and {"reason": refusal.reason, "since": _time(refusal.since)}
-        return {"devices": self.devices(), "refused_edit": edit}
+        refusal, snapshot = self.refusal(), self.snapshot()
+        offered = {item.unit.key for item in snapshot.placement.items}
+        unoffered = (held for key, held in snapshot.allocations.items() if key not in offered)
+        return {
+            "devices": self.devices(snapshot),
+            "other_holders": [
+                {"name": held[0].terms.device, **self._holders(held, held[0].terms.device)}
+                for held in unoffered
+                if any(each.holder.key and each.is_ours for each in held)
+            ],
+            "refused_edit": refusal and {"reason": refusal.reason, "since": _time(refusal.since)},
+        }
 
     def uses_of(self, devices: Sequence[Record]) -> Record:
         usage = self.usage(devices)
         return {"sampled": bool(self.uses), "usage": usage, "evictions": self.evictions()}
 
-    def devices(self) -> list[Record]:
-        return [record for offer in self.offers() for record in self._devices(offer)]
+    def devices(self, snapshot: Snapshot) -> list[Record]:
+        by_resource = snapshot.placement.by_resource.values()
+        return [self._device(item, snapshot) for items in by_resource for item in items]
 
     def usage(self, devices: Sequence[Record]) -> list[Record]:
         by_address = {device["address"]: device for device in devices}
         by_name = {device["name"]: device for device in devices}
+        knows_pods = self.snapshot().knows_pods
         return [
-            self._usage(use, by_address.get(use.address) or by_name.get(use.device))
+            self._usage(use, by_address.get(use.address) or by_name.get(use.device), knows_pods)
             for use in (self.uses() if self.uses else ())
         ]
 
     def evictions(self) -> list[Record]:
         return [
             {**each.tenant._asdict(), "of": each.of, "time": _time(each.time)}
-            for each in (self._enforcement.evictions() if self._enforcement else ())
+            for each in (self.enforcement.evictions() if self.enforcement else ())
         ]
 
-    def _devices(self, offer: Offer) -> Iterator[Record]:
-        snapshot = offer.inventory.settled()
-        holdings = self._holders.holdings(snapshot, offer.shares())
-        for item in snapshot.items:
-            unit, facts = item.unit, item.facts()
-            faults, holding = snapshot.faults.get(unit.name, ()), holdings[unit.name]
-            yield {
-                "resource": offer.name,
-                "name": unit.name,
-                "address": unit.address,
-                "model": facts.model,
-                "driver": facts.driver,
-                "vram_bytes": facts.memory,
-                "numa_node": item.device.numa_node,
-                "pci_path": unit.address and list(unit.hardware.pci_path),
-                "healthy": not faults,
-                "faults": list(map(fault_record, faults)),
-                "shares": len(item.device.ids),
-                "shares_in_use": holding.in_use,
-                "pods": [self._pod(each, unit.name, facts.memory) for each in holding.holders],
-                "claims": list(map(_claim, holding.claims)),
-            }
+    def _device(self, item: Item, snapshot: Snapshot) -> Record:
+        unit, facts, faults = item.unit, item.facts(), snapshot.faults_of(item)
+        held, wait = snapshot.allocations.get(unit.key, ()), snapshot.withheld.get(unit.key)
+        in_use = round(shares.part_of(held) * len(item.device.ids), 4)
+        is_known = snapshot.knows_pods or item.terms.is_dra
+        return {
+            "resource": item.resource.name,
+            "name": unit.name,
+            "address": unit.address,
+            "model": facts.model,
+            "driver": facts.driver,
+            "vram_bytes": facts.memory,
+            "numa_node": item.device.numa_node,
+            "pci_path": unit.address and list(unit.hardware.pci_path),
+            "healthy": not faults,
+            "faults": list(map(fault_record, faults)),
+            "withheld": wait and _withheld(wait),
+            "shares": len(item.device.ids),
+            "shares_in_use": (in_use if in_use % 1 else int(in_use)) if is_known else None,
+            **self._holders(held, unit.name, facts.memory, item.terms.naming),
+        }
 
-    def _usage(self, use: Use, device: Record | None) -> Record:
+    def _holders(
+        self,
+        held: Sequence[Allocation],
+        device: str,
+        vram: int | None = None,
+        naming: str | None = None,
+    ) -> Record:
+        containers = shares.by_container(held).items()
+        return {
+            "pods": [
+                self._pod(container, own, device, vram, naming) for container, own in containers
+            ],
+            "claims": [claim for each in held if each.holder.key and (claim := _claim(each))],
+        }
+
+    def _usage(self, use: Use, device: Record | None, knows_pods: bool) -> Record:
         who = use.container._asdict()
         share, over, own = None, [], []
-        if device and self._holders.known:
+        if device and knows_pods:
             own = [pod for pod in device["pods"] if who.items() <= pod.items()]
             share = sum(pod["share"] for pod in own)
             if device["claims"] and not share:  # Older kubelets do not say who has which claim.
@@ -97,7 +117,7 @@ class View:
             if max(use.engines.values(), default=0) > share + TOLERANCE:
                 over.append("compute")
             allowed = sum(pod["memory_limit_bytes"] or 0 for pod in own)
-            if device["vram_bytes"] and (vram_in(use.memory) or 0) > allowed:
+            if device["vram_bytes"] and (shares.vram_in(use.memory) or 0) > allowed:
                 over.append("memory")
         return {
             **who,
@@ -112,25 +132,43 @@ class View:
             **self._enforced(use.container, device["name"] if device else use.address),
         }
 
-    def _pod(self, holder: Holder, device: str, vram: int | None) -> Record:
-        record: Record = {**holder.container._asdict(), "share": holder.part}
-        if shares := holder.shares:
-            record["claims"] = sorted({share.claim for share in shares})
-            record["share_memory_bytes"] = sum(share.memory or 0 for share in shares) or None
-            record["memory_limit_bytes"] = memory_of_shares(shares, vram)
+    def _pod(
+        self,
+        container: Container,
+        own: Sequence[Allocation],
+        device: str,
+        vram: int | None,
+        naming: str | None,
+    ) -> Record:
+        record: Record = {
+            **container._asdict(),
+            "held_as": own[0].terms.plugin,
+            "on_earlier_terms": any(each.terms.naming != naming for each in own),
+            "share": round(shares.part_of(own), 9),
+            "memory_limit_bytes": shares.memory_of(own, vram),
+        }
+        if claims := [each.holder.share for each in own if each.holder.share]:
+            record["claims"] = sorted({each.claim for each in claims})
+            record["share_memory_bytes"] = sum(each.memory or 0 for each in claims) or None
         else:
-            record |= {"ids": holder.ids, "memory_limit_bytes": memory_of_part(holder.part, vram)}
-        return record | self._enforced(holder.container, device)
+            record["ids"] = [one for each in own for one in each.ids]
+        return record | self._enforced(container, device)
 
     def _enforced(self, container: Container, device: str) -> Record:
         tenant = Tenant(container.namespace, container.pod, device)
-        status = self._enforcement.status(tenant) if self._enforcement else Status()
+        status = self.enforcement.status(tenant) if self.enforcement else Status()
         return {"enforced_by": status.by, "enforcement_notes": status.notes}
 
 
-def _claim(share: Share) -> Record:
-    names = {"namespace": share.namespace, "claim": share.claim, "device": share.dra_device}
-    return names | {"share": share.part, "memory_bytes": share.memory}
+def _withheld(wait: Wait) -> Record:
+    return {"reason": wait.reason, "pods": [pod._asdict() for pod in pods_of(wait.allocations)]}
+
+
+def _claim(allocation: Allocation) -> Record | None:
+    if not (share := allocation.holder.share):
+        return None
+    names = {"namespace": share.namespace, "claim": share.claim, "device": allocation.ids[0]}
+    return names | {"share": allocation.part, "memory_bytes": share.memory}
 
 
 def fault_record(fault: Fault) -> Record:

@@ -33,15 +33,21 @@ class Periodic:
         self, what: str, work: Callable[[], float | None], period: float, gap: float = 0
     ) -> None:
         self._what, self._work, self._period, self._gap = what, work, period, gap
-        self._wake, self._stop = threading.Event(), threading.Event()
+        self._wake, self._hurry, self._stop = (threading.Event() for _ in range(3))
 
     def wake(self, _: object = None) -> None:
         if not self._wake.is_set():
             self._wake.set()
 
+    def hurry(self) -> None:
+        """Wakes it with no gap."""
+        self._hurry.set()
+        self._wake.set()
+
     def run(self) -> None:
         problem, retry = WarnOnce(log), _FIRST_RETRY
         while not self._stop.is_set():
+            self._hurry.clear()
             self._wake.clear()
             try:
                 soon = self._work()
@@ -56,8 +62,8 @@ class Periodic:
                 log.info("can %s again", self._what)
             retry = _FIRST_RETRY
             if not self._stop.is_set() and self._wake.wait(min(soon or self._period, self._period)):
-                self._stop.wait(self._gap)
+                self._hurry.wait(self._gap)
 
     def stop(self) -> None:
         self._stop.set()
-        self._wake.set()
+        self.hurry()

@@ -73,14 +73,14 @@ class Supervisor:
                     self._notices[worker] = notice
         return worker
 
-    def stop(self, worker: Worker) -> None:
-        """Returns once the worker's thread has ended, or after STOP_TIMEOUT."""
+    def stop(self, worker: Worker, *, wait: bool = True) -> None:
+        """With `wait`, returns once the worker's thread has ended, or after STOP_TIMEOUT."""
         with self._lock:
             thread = self._threads.pop(worker, None) if self._open else None
             if thread:
                 self._notices.pop(worker, None)
         worker.stop()
-        if thread:
+        if thread and wait:
             thread.join(STOP_TIMEOUT)
 
     def dead_threads(self) -> list[str]:

@@ -1,7 +1,6 @@
 """DRM cards and NPUs as a Kind. Parts that only some flags need are imported when first used."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
@@ -40,9 +39,6 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
         self._host = config.host
         self._links: LinkFolders | None = None
         self._scanner: Scanner | None = None
-        self._modes: set[str] = set()
-        # What each resource has had.
-        self._addresses: defaultdict[str, set[str]] = defaultdict(set)
 
     @staticmethod
     def parse(value: "Value", config: Config) -> selection.Selector:
@@ -65,12 +61,12 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
         self._scanner = Scanner(self.config, to)
         return self._scanner
 
-    def expand(self, resource: Resource, units: Sequence[Unit]) -> list[Resource]:
+    def expand(
+        self, resource: Resource, units: Sequence[Unit], earlier: Resource | None
+    ) -> list[Resource]:
         """With AMD's mixed naming, each partition mode has a resource, like amd.com/cpx_nps4."""
         if self.config.resource_naming != "mixed" or resource.name != selection.AMD_RESOURCE:
             return [resource]
-        # A mode's resource stays when its last GPU leaves it, so that its capacity drops at once.
-        self._modes |= {selection.mode(unit.detail) for unit in units}
         return [
             replace(
                 resource,
@@ -79,7 +75,7 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
                 on_demand=True,
                 expected=not resource.on_demand,
             )
-            for mode in sorted({"", *self._modes})
+            for mode in sorted({"", *(selection.mode(unit.detail) for unit in units)})
         ]
 
     def select(self, unit: Unit, resource: Resource) -> Device | Skip | None:
@@ -94,7 +90,9 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
             objection = selection.differing_modes(card)
         return objection or units.to_device(card, resource, self.config)
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> Iterable[str]:
         return missing.explain(resource.source, [unit.detail for unit in units], self._host)
 
     def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
@@ -120,19 +118,13 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
             mounts.append(Mount(folder, host.reported_path("/dev/dri/by-path")))
         return ContainerEdits(nodes, mounts) if nodes or mounts else None
 
-    def keep_files(self, resource: Resource, present: Sequence[Item]) -> None:
-        if not self._links:
-            return
-        cards, own = [item.unit.detail for item in present], self._addresses[resource.name]
-        own.update(card.address for card in cards)
-        # A pod's claims may have other resources' GPUs too.
-        if self.config.dra_driver(resource) and self._scanner:
-            cards += [card for card in self._scanner.cards if card.address not in own]
-        self._links.sync(resource.name, cards)
-
-    def drop_files(self, resource: Resource, mounted: Callable[[], Set[str]]) -> None:
+    def keep_files(self, resource: str, present: Sequence[Unit]) -> None:
         if self._links:
-            self._links.drop_unused(resource.name, mounted, grace=2 * self.config.check_period)
+            self._links.sync(resource, [unit.detail for unit in present])
+
+    def drop_files(self, resource: str, mounted: Callable[[], Set[str]]) -> None:
+        if self._links:
+            self._links.drop_unused(resource, mounted, grace=2 * self.config.check_period)
 
     def usage(self, processes: Iterable[tuple[int, Container]]) -> Iterable[Use]:
         return self._meter.read(processes)

@@ -46,8 +46,7 @@ class Partitions:
         self.period = self._config.health.period if with_modes else math.inf
         unread = {gpu.address for gpu in with_modes if binding(gpu) not in self._layout.modes}
         if (inputs := (units, self._layout, unread)) != self._inputs:  # Scoring takes a while.
-            by_mode = self._config.resource_naming == "mixed"
-            known = _partitions(units, self._layout, by_mode=by_mode)
+            known = _partitions(units, self._layout)
             self._arranged = [known.get(unit.key) or self._other(unit, unread) for unit in units]
             self._inputs = inputs
         return self._arranged
@@ -81,7 +80,7 @@ class Partitions:
         return unit.with_hardware(unwanted="a spare partition, which the GPU's mode does not use")
 
 
-def _partitions(units: Sequence[Unit], layout: Layout, *, by_mode: bool) -> dict[str, Unit]:
+def _partitions(units: Sequence[Unit], layout: Layout) -> dict[str, Unit]:
     """By key: each AMD GPU whose mode is known, and its live partitions."""
     nodes = {node.render_node: node for node in layout.nodes}
     modes = {
@@ -99,11 +98,11 @@ def _partitions(units: Sequence[Unit], layout: Layout, *, by_mode: bool) -> dict
             continue
         mode = modes[gpu.key]
         partition = Partition(gpu.detail, mode, node_modes, is_divided(mode), node and node.memory)
+        # A new mode gives the same cards other pieces of the GPU.
+        piece = Part(f"the partitions of {gpu.key}", f"{mode}-{node.position if node else 0}")
         found[unit.key] = unit._replace(
             detail=card._replace(partition=partition),
-            # A change of mode moves the card to another name, and the kernel allows that only
-            # while nothing uses the GPU. As a new piece, it does not count as a forbidden move.
-            occupies=(Part(card.address, piece=mode),) if by_mode else unit.occupies,
+            occupies=(*unit.occupies, piece) if mode else unit.occupies,
         )
         if node:
             known[unit.key] = node

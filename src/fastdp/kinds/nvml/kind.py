@@ -51,10 +51,6 @@ class Nvidia(
         self._driver = Driver(config.host, self._at_start.nvidia_driver_root, optional=optional)
         self._xids = xids.Filter()
         self._tracker: Tracker | None = None
-        self._mig_strategy: str | None = None  # None while no GPU is in MIG mode.
-        self._requests: dict[str, Request] = {}  # By configured resource. Replaced, never changed.
-        self._by_address: dict[str, list[Member]] = {}  # Each GPU's last, in the order first seen.
-        self._seen: dict[tuple[str, str], Member] = {}  # A slice of each profile on each GPU.
 
     @staticmethod
     def parse(value: "Value", config: Config) -> Request:
@@ -73,28 +69,21 @@ class Nvidia(
         self._tracker = Tracker(self.config, self._at_start, self._driver, self._xids, to)
         return self._tracker
 
-    def expand(self, resource: Resource, units: Sequence[Unit]) -> list[Resource]:
+    def expand(
+        self, resource: Resource, units: Sequence[Unit], earlier: Resource | None
+    ) -> list[Resource]:
         """Adds a resource for each new name of a sharing entry, and for each MIG profile."""
-        self._check(resource)
         source = resource.source._replace(name=resource.name)
-        members: list[Member] = [unit.detail for unit in units]
-        self._hold_mig_strategy(source.options.mig_strategy, members)
-        # A profile's resource stays when its last slice goes, so its capacity drops at once.
-        self._seen |= {(m.gpu.uuid, m.slice.profile): m for m in members if m.slice}
-        # A GPU that has gone keeps its place in a count, or the next one would become shared.
-        for address in dict.fromkeys(m.gpu.address for m in members):
-            self._by_address[address] = [m for m in members if m.gpu.address == address]
-        counted = [m for each in self._by_address.values() for m in each if self._wants(m, source)]
-        source = selection.pin_counts(source, counted)
-        self._requests = {**self._requests, resource.name: source}
-        wanted = [m for m in (*members, *self._seen.values()) if self._wants(m, source)]
+        members = sorted((unit.detail for unit in units), key=lambda member: member.gpu.number)
+        wanted = [member for member in members if self._wants(member, source)]
+        source = selection.pin_counts(source, wanted, earlier and earlier.source)
         added = {selection.resource_name(member, source) for member in wanted} - {resource.name}
         policy = resource.policy
         if policy == "none" and (source.options.sharing or resource.shares > 1):
             packed = source.options.shared_devices_allocation_policy == "packed"
             policy = "packed" if packed else "balanced"
         first = replace(resource, source=source, policy=policy)
-        return [first, *(replace(first, name=values.resource_name(n)) for n in sorted(added))]
+        return [first, *(replace(first, name=n) for n in sorted(added))]
 
     def select(self, unit: Unit, resource: Resource) -> Device | Skip | None:
         member, source = unit.detail, resource.source
@@ -111,12 +100,14 @@ class Nvidia(
         config = self.config.for_resource(resource)
         return units.to_device(unit, resource.name, replicas, source.options, config)
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> Iterable[str]:
         if self._driver.problem:
             yield "NVML is not working"  # The tracker has logged why.
         elif resource.name == resource.source.name:
             yield from selection.absent(resource.source.selector, [unit.detail for unit in units])
-        yield from self._unmatched_sharing(resource, [unit.detail for unit in units])
+        yield from self._unmatched_sharing(resource, [unit.detail for unit in units], others)
         for address, vendor, driver in () if units else pci.gpus(self.config.host.sys):
             if vendor == values.NVIDIA and driver != "nvidia":
                 reason = pci.describe_unusable(address, driver)
@@ -149,7 +140,9 @@ class Nvidia(
             self._tracker.gpus.values() if self._tracker else (), dict(processes)
         )
 
-    def _unmatched_sharing(self, resource: Resource, members: Sequence[Member]) -> Iterable[str]:
+    def _unmatched_sharing(
+        self, resource: Resource, members: Sequence[Member], others: Iterable[Resource]
+    ) -> Iterable[str]:
         source: Request = resource.source
         wanted = [member for member in members if self._wants(member, source)]
         # Only the first GPU's resource says it, since the configured one may be empty and unshown.
@@ -157,17 +150,17 @@ class Nvidia(
             return
         # The file applies to every NVIDIA resource, so an entry may be meant for another.
         in_use = {
-            selection.unshared_name(member, request)
-            for request in self._requests.values()
+            selection.unshared_name(member, other.source)
+            for other in others
             for member in members
-            if self._wants(member, request)
+            if self._wants(member, other.source)
         }
         for entry in source.options.sharing:
             named = [m for m in wanted if selection.unshared_name(m, source) == entry.name]
             if named or entry.name not in in_use:
                 yield from selection.unmatched(entry, named)
 
-    def _check(self, resource: Resource) -> None:
+    def validate(self, resource: Resource) -> None:
         now: Options = resource.source.options
         if now.nvidia_driver_root != self._at_start.nvidia_driver_root:
             raise Error("nvidiaDriverRoot cannot change while fastdp runs: restart it")
@@ -176,19 +169,6 @@ class Nvidia(
         if resource.shares > selection.MAX_REPLICAS:
             limit = f"NVIDIA GPUs take at most {selection.MAX_REPLICAS}"
             raise Error(f"{resource.shares_origin} {resource.shares}: {limit}")
-
-    def _hold_mig_strategy(self, strategy: str, members: Sequence[Member]) -> None:
-        """Another strategy could offer the slices of a GPU that a pod holds whole, or the reverse.
-
-        A change of MIG mode expands the resources in force, so theirs is the strategy that is held.
-        """
-        divided = next((member.gpu for member in members if member.gpu.mig_enabled), None)
-        if divided and self._mig_strategy not in (None, strategy):
-            raise Error(
-                f"this edit would change migStrategy while {divided.node} is in MIG mode, "
-                "and a pod may hold it: drain and restart"
-            )
-        self._mig_strategy = strategy if divided else None
 
     def _wants(self, member: Member, source: Request) -> bool:
         return selection.matches(member, source.selector) and not selection.objection(

@@ -164,13 +164,20 @@ def resource_name(member: Member, request: Request) -> str:
     return entry.rename if entry else unshared_name(member, request)
 
 
-def pin_counts(request: Request, offered: Sequence[Member]) -> Request:
-    """Replaces each `devices: N` with the UUIDs of that resource's first N members."""
+def pin_counts(request: Request, offered: Sequence[Member], earlier: object) -> Request:
+    """Replaces each `devices: N` with the UUIDs of that resource's first N members.
+
+    A GPU that the earlier request counted keeps its place, or the next one would become shared.
+    """
+    before = earlier.options.sharing if isinstance(earlier, Request) else ()
+    had = {e.name: e.devices for e in before if e.asked and isinstance(e.devices, frozenset)}
 
     def pinned(entry: Sharing) -> Sharing:
         if not isinstance(entry.devices, int):
             return entry
         uuids = [each.uuid for each in offered if unshared_name(each, request) == entry.name]
+        gone = had.get(entry.name, frozenset()) - {each.gpu.uuid for each in offered}
+        uuids[:0] = sorted(each for each in gone if each.startswith("GPU"))
         return entry._replace(devices=frozenset(uuids[: entry.devices]), asked=entry.devices)
 
     entries = tuple(map(pinned, request.options.sharing))

@@ -48,7 +48,9 @@ class Paths(Kind):
         tracker = _Tracker(resources, self.config.host, to)
         return Follower(lambda: self.paths(resources), tracker.refresh, on_delete=tracker.lose)
 
-    def missing_devices(self, resource: Resource, units: Sequence[Unit]) -> Iterable[str]:
+    def missing_devices(
+        self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
+    ) -> Iterable[str]:
         is_empty = all(unit.resource != resource.name for unit in units)
         for group in resource.source:
             yield from match.absent(group, self.config.host, is_empty=is_empty)

@@ -5,14 +5,20 @@ import json
 import os
 import socket
 from collections.abc import Callable, Collection, Iterator, Sequence
-from time import time
-from typing import NamedTuple
+from time import monotonic, time
+from typing import Any, NamedTuple
 
+from fastdp.allocations.reading import Peers
+from fastdp.host.files import list_folder
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.terms import Terms
 from fastdp.kubelet.sockets import family, identity, try_connect, unlink
 from fastdp.parsing.names import slug
 
 MAX_MESSAGE_BYTES = 1 << 16
 TIMEOUT = 0.5  # Seconds that one instance waits for another's answer.
+_PREFIX = ".fastdp."  # The plugin watcher ignores names with a leading dot.
+_INSTANCE, _STARTED = os.urandom(3).hex(), monotonic()
 
 
 class Status(NamedTuple):
@@ -42,8 +48,8 @@ class Peer(NamedTuple):
 
 
 def peer_family(resource: str) -> str:
-    """How a peer socket's name starts. The plugin watcher ignores names with a leading dot."""
-    return f".fastdp.{slug(resource)}-"
+    """How a peer socket's name starts."""
+    return f"{_PREFIX}{slug(resource)}-"
 
 
 def call(path: str, message: object = None, descriptors: Sequence[int] = ()) -> object:
@@ -61,7 +67,7 @@ class Neighbourhood:
     def __init__(self, resource: str, directories: Sequence[str]) -> None:
         self.directories = directories
         self._family, self._peer_family = family(resource), peer_family(resource)
-        self.own_name = f"{self._peer_family}{os.urandom(3).hex()}"
+        self.own_name = self._peer_family + _INSTANCE
 
     def is_relevant(self, name: str) -> bool:
         return name.endswith(".sock") or name.startswith(self._peer_family)
@@ -102,10 +108,7 @@ class Neighbourhood:
     def _paths(self) -> Iterator[str]:
         starts = self._family, f".{self._family}", self._peer_family
         for directory in self.directories:
-            try:
-                names = os.listdir(directory)
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
-                continue
+            names = list_folder(directory)
             yield from (os.path.join(directory, name) for name in names if name.startswith(starts))
 
     def _ask(self, paths: Sequence[str]) -> list[Peer]:
@@ -122,6 +125,34 @@ class Neighbourhood:
                 except (OSError, ValueError):
                     peers.append(Peer(path, Status()))
         return peers
+
+
+def describe_offers(snapshot: Snapshot, plugin: str) -> object:
+    """What `offers` asks each instance for."""
+    items = snapshot.placement.of_plugin(plugin)
+    terms = [[each.unit.key in snapshot.withheld, each.terms.encode()] for each in items]
+    return {"started": _STARTED, "terms": terms}
+
+
+def offers(directories: Sequence[str]) -> Peers:
+    """What the other instances offer, under any name, and what older ones are waiting to offer."""
+    offered, serving, silent = list[Terms](), set(), set()
+    for directory, name in ((each, name) for each in directories for name in list_folder(each)):
+        if not name.startswith(_PREFIX) or name.endswith(f"-{_INSTANCE}"):
+            continue
+        plugin = name.removeprefix(_PREFIX).rpartition("-")[0]
+        try:
+            answer: Any = call(os.path.join(directory, name), {"offers": None})
+            is_older = answer["started"] < _STARTED
+            offered += [
+                Terms.decode(t) for withheld, t in answer["terms"] if is_older or not withheld
+            ]
+            serving.update([plugin] if answer["terms"] else [])
+        except (ConnectionRefusedError, FileNotFoundError, PermissionError):
+            continue
+        except (OSError, ValueError, LookupError, TypeError):  # It hangs, or cannot say.
+            silent.add(plugin)
+    return Peers(offered, serving | silent, silent)
 
 
 def outclassed(ours: Status, peers: Sequence[Peer]) -> bool:

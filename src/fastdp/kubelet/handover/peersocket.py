@@ -25,12 +25,18 @@ MAX_HELD = 128  # One message carries them all, and the kernel allows it 253 des
 
 
 class PeerSocket:
-    """Tells peers our status, and holds what they hand over."""
+    """Tells peers our status and offers, and holds what they hand over."""
 
     def __init__(
-        self, resource: str, path: str, status: Callable[[], Status], accepts: Callable[[], bool]
+        self,
+        resource: str,
+        path: str,
+        status: Callable[[], Status],
+        offers: Callable[[], object],
+        accepts: Callable[[], bool],
     ) -> None:
         self._resource, self._path, self._status, self._accepts = resource, path, status, accepts
+        self._offers = offers
         self.held_names: tuple[str, ...] = ()
         self._held: dict[int, socket.socket] = {}
         self._listener: socket.socket | None = None
@@ -137,6 +143,8 @@ class PeerSocket:
                 match json.loads(data):
                     case {"hold": list(names)} if all(isinstance(each, str) for each in names):
                         answer: object = self._hold(names, sockets)
+                    case {"offers": _}:
+                        answer = self._offers()
                     case _:
                         answer = self._status()._asdict()
             connection.send(json.dumps(answer).encode())

@@ -3,7 +3,10 @@
 import json
 from typing import NamedTuple
 
+from fastdp.inventory.terms import Holder, Share, Terms
+
 VERSION = 1  # A release that meets a later one refuses all new claims, so add only optional fields.
+MILLICORES = 1000
 
 
 class Allotment(NamedTuple):
@@ -18,6 +21,7 @@ class Allotment(NamedTuple):
     memory: int | None
     cdi_devices: tuple[str, ...] = ()
     """The device's own. They are recorded so that a repeated Prepare gives the same answer."""
+    terms: Terms | None = None
 
 
 class Claim(NamedTuple):
@@ -31,13 +35,24 @@ class Claim(NamedTuple):
     """The host paths that its spec has ever named. A running container may have an earlier one.
     None if the record does not say."""
 
+    def holders(self, driver: str) -> list[Holder]:
+        return [
+            Holder(f"{self.uid}/{index}", driver, (each.device,), (), self.share(each), each.terms)
+            for index, each in enumerate(self.devices)
+        ]
+
+    def share(self, of: Allotment) -> Share:
+        part = 0 if of.admin else (of.millicores or MILLICORES) / MILLICORES
+        is_shared = bool(of.share_id)
+        return Share(self.namespace, self.name, self.uid, part, of.memory, is_shared, self.pods)
+
 
 def to_json(claim: Claim) -> str:
     record = {
         "version": VERSION,
         "namespace": claim.namespace,
         "name": claim.name,
-        "devices": [each._asdict() for each in claim.devices],
+        "devices": [d._asdict() | {"terms": d.terms and d.terms.encode()} for d in claim.devices],
         "pods": dict(claim.pods),
     }
     if claim.mounts is not None:
@@ -80,5 +95,6 @@ def _allotment(record: object) -> Allotment:
             **more,
         }:
             cdi = _strings(more.get("cdi_devices", []))
-            return Allotment(request, pool, device, admin, share_id, millicores, memory, cdi)
+            terms = Terms.decode(more["terms"]) if more.get("terms") else None
+            return Allotment(request, pool, device, admin, share_id, millicores, memory, cdi, terms)
     raise ValueError(record)

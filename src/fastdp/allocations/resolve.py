@@ -1,0 +1,156 @@
+"""Works out which hardware each holder has, and on which terms. Pure functions.
+
+A holder's terms are settled when it is first seen, and remembered from then on. If we did not grant
+it ourselves, the kubelet's records must tell: its reply shows the hardware, and the resource's list
+shows how many IDs that hardware had. Every doubt is settled in favour of a larger share.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from functools import cache
+
+from fastdp.allocations.reading import Reading
+from fastdp.inventory.kind import Item
+from fastdp.inventory.placement import Entry, Placement
+from fastdp.inventory.terms import Allocation, Holder, Terms, is_driver, naming, parts_of
+
+_SHARE_NUMBER = re.compile(r"(-|::)\d{1,7}$")
+
+
+class Resolver:
+    def __init__(self, placement: Placement, reading: Reading, ours: Set[str]) -> None:
+        """`ours` has the names that fastdp serves or has served."""
+        self._placement, self._ours = placement, ours
+        self._lists, self._resized = reading.lists, reading.resized
+        self._listed = cache(self._find_listed)
+        self._naming = cache(
+            lambda plugin, key, ids: naming(plugin, placement.by_key[key].unit, ids)
+        )
+
+    def resolve(
+        self, holders: Iterable[Holder], known: Iterable[Allocation], grants: Sequence[Allocation]
+    ) -> Iterator[Allocation]:
+        by_holder = defaultdict(list)
+        for each in known:
+            by_holder[each.holder.key].append(each)
+        granted = {(each.terms.plugin, one): each.terms for each in grants for one in each.ids}
+        for holder in holders:
+            found = by_holder[holder.key]
+            if rest := set(holder.ids).difference(*(each.ids for each in found)):
+                found = [*found, *self._first_seen(holder, rest, granted)]
+            for each in found:
+                is_ours = each.is_ours or holder.plugin in self._ours
+                terms = self._follow(each.terms)
+                if holder.key in self._resized:
+                    terms = terms._replace(naming="", shares=len(each.ids))
+                yield Allocation(holder, terms, each.ids, is_ours)
+
+    def terms_of_list(self, resource: str) -> list[Terms]:
+        """What the kubelet's list of a resource stands for, whoever sent it."""
+        listed = self._listed(resource).items()
+        return [self._terms(Holder("", resource, ()), self._entry(key), ids) for key, ids in listed]
+
+    def _follow(self, terms: Terms) -> Terms:
+        """IDs that mean what they meant go with their device, as when like cards swap numbers."""
+        item = self._placement.by_naming.get(terms.naming)
+        if not item or item.terms == terms:
+            return terms
+        if not terms.is_dra:  # The kubelet replays the first reply for good.
+            return item.terms._replace(nodes=terms.nodes)
+        # A claim's spec follows its GPU, but a running container keeps the nodes that it had.
+        had = terms.nodes if terms.boot_id == item.terms.boot_id else frozenset()
+        return item.terms._replace(nodes=item.terms.nodes | had)
+
+    def _first_seen(
+        self, holder: Holder, ids: Set[str], granted: Mapping[tuple[str, str], Terms]
+    ) -> Iterator[Allocation]:
+        by_terms = defaultdict(list)
+        for each in sorted(ids):
+            by_terms[holder.terms or granted.get((holder.plugin, each))].append(each)
+        for terms, own in by_terms.items():
+            if terms:
+                yield Allocation(holder, terms, tuple(own))
+            else:
+                yield from self._infer(holder, set(own))
+
+    def _infer(self, holder: Holder, ids: Set[str]) -> Iterator[Allocation]:
+        found = self._by_ids(holder, ids) or self._by_reply(holder, ids)
+        # Since the reply was made, its nodes may have passed to GPUs that its IDs do not name.
+        named = {node for key in found for node in self._entry(key).unit.nodes}
+        strays = (holder.mentions & self._placement.by_node.keys()) - named
+        for key, own in found.items():
+            entry = self._entry(key)
+            terms = self._terms(holder, entry, self._siblings(holder, entry, own))
+            if entry.kind.is_hardware and terms.nodes:
+                terms = terms._replace(nodes=terms.nodes | strays)
+            yield Allocation(
+                holder, terms, tuple(sorted(own)), is_ours=bool(holder.share and holder.share.uid)
+            )
+
+    def _by_ids(self, holder: Holder, ids: Set[str]) -> dict[str, Set[str]]:
+        """The IDs that name each unit, by its key. The holder's own resource has the first pick."""
+
+        def is_its(entry: Entry) -> bool:
+            names = (entry.terms.plugin, entry.resource.name) if isinstance(entry, Item) else ()
+            return holder.plugin in names
+
+        by_stem, rest, found = defaultdict(set), set(ids), dict[str, Set[str]]()
+        for each in ids:
+            by_stem[each].add(each)
+            by_stem[_SHARE_NUMBER.sub("", each)].add(each)
+        for entry in sorted(self._placement.entries, key=is_its, reverse=True):
+            unit, is_hardware = entry.unit, entry.kind.is_hardware
+            names = [unit.key, unit.address, unit.hardware.dra_name] if is_hardware else []
+            # IDs like 0 or card0 mean nothing outside their own resource, unless the reply agrees.
+            is_meant = is_its(entry) or not holder.mentions.isdisjoint(unit.nodes)
+            if is_meant or (is_hardware and (unit.name in holder.mentions or not holder.key)):
+                names.append(unit.name)
+            own = set[str]().union(*(by_stem.get(name, ()) for name in names if name))
+            if is_meant and isinstance(entry, Item):
+                own.update(rest.intersection(entry.ids), rest.intersection(entry.device.ids))
+            if own := own & rest:
+                found[unit.key], rest = own, rest - own
+        return found
+
+    def _by_reply(self, holder: Holder, ids: Set[str]) -> dict[str, Set[str]]:
+        """For IDs of another plugin's making. Every GPU that the reply reaches is held whole."""
+        if holder.plugin.endswith("monitoring"):  # Intel's resource for watching all of them.
+            return {}
+        return {
+            unit.key: ids
+            for unit, kind, *_ in self._placement.entries
+            if (kind.is_hardware or unit.resource == holder.plugin)
+            and not holder.mentions.isdisjoint([unit.key, unit.address, *unit.paths()])
+        } | {
+            unit.key: ids
+            for node, unit in self._placement.by_node.items()
+            if node.rpartition("/")[0] in holder.mentions
+        }
+
+    def _siblings(self, holder: Holder, entry: Entry, ids: Set[str]) -> Set[str]:
+        """All the IDs that the device had when the holder got these."""
+        if self._lists is not None and not is_driver(holder.plugin):
+            listed = self._listed(holder.plugin).get(entry.unit.key, frozenset())
+            return listed if ids <= listed else listed | ids
+        is_current = isinstance(entry, Item) and entry.terms.plugin == holder.plugin
+        return set(entry.ids) | ids if is_current and isinstance(entry, Item) else ids
+
+    def _find_listed(self, resource: str) -> dict[str, frozenset[str]]:
+        found = self._by_ids(Holder("", resource, ()), set((self._lists or {}).get(resource, ())))
+        return {key: frozenset(ids) for key, ids in found.items()}
+
+    def _terms(self, holder: Holder, entry: Entry, ids: Set[str]) -> Terms:
+        unit, plugin = entry.unit, holder.plugin
+        if isinstance(entry, Item):
+            terms = entry.terms
+        else:
+            terms = Terms("", "", "", unit.name, unit.key, 1, parts_of(unit), frozenset(unit.nodes))
+        if holder.share:
+            its_naming = naming(plugin, unit, ids, shareable=holder.share.is_shared)
+            return terms._replace(plugin=plugin, naming=its_naming, shares=len(ids))
+        its_naming = self._naming(plugin, unit.key, frozenset(ids))
+        return terms._replace(plugin=plugin, resource=plugin, naming=its_naming, shares=len(ids))
+
+    def _entry(self, key: str) -> Entry:
+        return self._placement.by_key[key]

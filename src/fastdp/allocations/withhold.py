@@ -1,0 +1,141 @@
+"""The rule of one owner. Pure functions.
+
+Hardware that a pod holds, or may hold, under another name, ID, share size or API is withheld from
+the present offer. The pod's own IDs stay listed, or a restarting kubelet could kill it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+
+from fastdp.allocations.reading import Reading
+from fastdp.inventory.kind import Item
+from fastdp.inventory.placement import Placement
+from fastdp.inventory.snapshot import Listed, Reservation, Snapshot, Wait
+from fastdp.inventory.terms import Allocation, Terms, is_driver
+from fastdp.inventory.unit import Part
+
+_SHOWN = 8  # Holders in one reason.
+
+
+def conflicts(terms: Terms, placement: Placement) -> list[Item]:
+    """The items that a pod with these terms can reach, besides one that has the same terms."""
+    same = placement.by_naming.get(terms.naming)
+    parts = set(map(Part, terms.nodes - same.terms.nodes if same else terms.nodes))
+    if not same:
+        parts |= terms.parts
+    for part in [each for each in parts if each.name in placement.by_node and not each.piece]:
+        parts.update(placement.by_node[part.name].occupies)
+    found = {}
+    for part in parts:
+        # Nobody can say where a piece lay once it has gone, so it then stands for the whole.
+        piece = part.piece if part in placement.parts else ""
+        for item, its_piece in placement.by_part.get(part.name, ()):
+            is_apart = piece and its_piece and piece != its_piece
+            if not (is_apart or item is same or (part, terms.resource) in item.unit.shared):
+                found[item.unit.key] = item
+    return list(found.values())
+
+
+def withhold(
+    placement: Placement,
+    allocations: Iterable[Allocation],
+    reservations: Mapping[Terms, Reservation],
+    reading: Reading,
+) -> dict[str, Wait]:
+    """By unit key."""
+    held, reserved = defaultdict(list), defaultdict[str, dict[Terms, Reservation]](dict)
+    for each in allocations:
+        for key in _blocked_by(each, placement):
+            held[key].append(each)
+    for terms, reservation in reservations.items():
+        for item in conflicts(terms, placement):
+            # One driver's instances share their claims, so they see each other's at once.
+            if not (terms.is_dra and terms.plugin == item.terms.plugin):
+                reserved[item.unit.key][terms] = reservation
+    return {key: _wait(held[key], reserved[key], reading) for key in {*held, *reserved}}
+
+
+def _blocked_by(allocation: Allocation, placement: Placement) -> set[str]:
+    terms = allocation.terms
+    items = conflicts(terms, placement)
+    if terms.naming not in placement.by_naming:  # Its IDs may have passed to other hardware.
+        items += filter(None, map(placement.by_id(terms.plugin).get, allocation.ids))
+    return {item.unit.key for item in items if allocation.part}
+
+
+def _wait(
+    allocations: Sequence[Allocation], reserved: Mapping[Terms, Reservation], reading: Reading
+) -> Wait:
+    holders = sorted({_describe(each) for each in allocations if each.holder.key})
+    elsewhere = sorted({terms.plugin for terms, each in reserved.items() if each.is_elsewhere})
+    reasons = []
+    if holders:
+        more = f" and {len(holders) - _SHOWN} more" if holders[_SHOWN:] else ""
+        reasons.append(f"it waits for {', '.join(holders[:_SHOWN])}{more} to end")
+    if elsewhere:
+        reasons.append(f"another instance of fastdp offers it as {', '.join(elsewhere)}")
+    if reading.checkpoint_problem and not all(each.is_dra for each in reserved):
+        reasons.append(f"a pod may have it on its earlier terms: {reading.checkpoint_problem}")
+    elif reading.pods_problem and any(
+        each.holder.key and not each.terms.is_dra for each in allocations
+    ):
+        reasons.append(f"the kubelet does not say which pods have ended: {reading.pods_problem}")
+    reason = "; ".join(reasons) or "a pod may have got it just now, on its earlier terms"
+    return Wait(reason, allocations, reserved, is_brief=not reasons or reading.is_first)
+
+
+def _describe(allocation: Allocation) -> str:
+    holder, terms = allocation.holder, allocation.terms
+    who = ", ".join(map(str, sorted(holder.pods)))
+    if share := holder.share:
+        return f"{who or 'a pod'} (the claim {share.namespace}/{share.claim} of {terms.plugin})"
+    return f"{who} ({len(allocation.ids)} of {terms.shares} as {terms.plugin})"
+
+
+def lists(
+    snapshot: Snapshot, served: Set[str], existing: Set[str]
+) -> dict[str, tuple[Listed, ...]]:
+    """Each resource of the device plugin API, and each earlier one whose IDs a pod still holds.
+
+    `existing` has the held nodes that exist.
+    """
+    held = defaultdict[str, dict[str, Listed]](dict)
+    for allocation in snapshot.every_allocation():
+        terms = allocation.terms
+        is_listable = terms.plugin in served and not terms.is_dra
+        if is_listable and (key := _kept_under(allocation, snapshot, existing)):
+            for each in allocation.ids:
+                held[terms.plugin][each] = Listed(key, (each,), terms.numa_node, is_held=True)
+    return {
+        name: (*_offered(name, snapshot, held[name].keys()), *sorted(held[name].values()))
+        for name in dict.fromkeys([*snapshot.placement.plugins, *held])
+        if not is_driver(name)
+    }
+
+
+def _offered(resource: str, snapshot: Snapshot, held: Set[str]) -> Iterator[Listed]:
+    for unit, kind, _, device, *_ in snapshot.placement.of_plugin(resource):
+        if unit.key not in snapshot.withheld:
+            ids = tuple(each for each in device.ids if each not in held) if held else device.ids
+            yield Listed(unit.key, ids, device.numa_node, lingers=kind.is_hardware)
+
+
+def _kept_under(allocation: Allocation, snapshot: Snapshot, existing: Set[str]) -> str | None:
+    """The unit whose health its IDs show. None if they are on offer anyway, or it has gone."""
+    terms, placement = allocation.terms, snapshot.placement
+    if terms.naming in placement.by_naming:
+        is_cordoned = any(each.check == "cordon" for each in snapshot.faults.get(terms.key, ()))
+        return terms.key if is_cordoned or terms.key in snapshot.withheld else None
+    if terms.key in placement.by_key:
+        return terms.key
+    if keys := _blocked_by(allocation, placement):
+        return min(keys)
+    # No scan covers it now. Either the config has dropped it, or it is gone.
+    paths = paths_of(terms)
+    is_there = paths <= existing if paths else terms.plugin not in placement.plugins
+    return terms.key if is_there else None
+
+
+def paths_of(terms: Terms) -> set[str]:
+    names = [*terms.nodes, *(part.name for part in terms.parts)]
+    return {name for name in names if name.startswith("/dev/")}

@@ -1,0 +1,173 @@
+"""The one owner of the node's state. Sources tell it what they see, and it publishes snapshots."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fastdp.allocations.gate import Gate
+from fastdp.allocations.withhold import paths_of
+from fastdp.daemon.plan import Observed, plan
+from fastdp.health.counters import Counters
+from fastdp.health.table import FaultTable
+from fastdp.host import Host
+from fastdp.inventory.kind import Kind
+from fastdp.inventory.scan import Scan
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.streams import Streams
+from fastdp.inventory.unit import Unit
+from fastdp.model import Faults
+from fastdp.runtime.latency import HEAD_START, event_time
+from fastdp.settings import Resource
+
+
+class Reconciler:
+    """Thread-safe. Nothing here waits for a disk, a sensor or a server.
+
+    Taking a device away is quick, and is done by the thread that heard of the fault. All else goes
+    through `plan`, in the reconciler's thread or in a reader's that gets there first.
+    """
+
+    def __init__(
+        self, host: Host, remembered: Snapshot, counters: Counters, on_grant: Callable[[], object]
+    ) -> None:
+        self._host, self._snapshot, self._observed = host, remembered, Observed()
+        self._sources: Sequence[Source] | None = None  # None until it has been configured.
+        self._changed_at: float | None = None  # When the oldest change that is not planned came.
+        self._lock, self._wake, self._stopped = threading.Lock(), threading.Event(), False
+        self._followers: list[Callable[[Snapshot], object]] = []
+        self._news: deque[tuple[float, Snapshot]] = deque()  # With the time to tell the followers.
+        self.streams, self.gate = Streams(), Gate(self._lock, self._settle, counters, on_grant)
+
+    def snapshot(self) -> Snapshot:
+        """It shows all that has been observed so far."""
+        with self._lock:
+            return self._settle()
+
+    def follow(self, follower: Callable[[Snapshot], object]) -> None:
+        """It gets every snapshot, a moment after the kubelet's streams do, and must not block."""
+        self._followers.append(follower)
+
+    def follow_devices(self, follower: Callable[[Snapshot], object]) -> None:
+        """Like `follow`, but it does not get those in which only the holders have changed."""
+        last = Snapshot()
+
+        def filtered(snapshot: Snapshot) -> None:
+            nonlocal last
+            earlier, last = last, snapshot
+            if not snapshot.offers_the_same_as(earlier):
+                follower(snapshot)
+
+        self.follow(filtered)
+
+    def configure(self, resources: Sequence[Resource], sources: Sequence["Source"]) -> None:
+        with self._lock:
+            self._sources = sources
+            self._note(configured=resources)
+
+    def observe(self, **facts: Any) -> None:
+        """Takes fields of `Observed`. With none, it looks at the sources' scans again."""
+        with self._lock:
+            self._note(**facts)
+
+    def set_faults(self, origin: str, faults: Faults) -> None:
+        with self._lock:
+            causes = {**self._observed.causes, origin: faults}
+            if origin == "health":
+                self._observed = self._observed._replace(causes=causes)
+                self._publish_faults(origin, faults)
+            elif causes != self._observed.causes:  # A cordon needs a plan, to spare the holders.
+                self._note(causes=causes)
+
+    def lose(self, source: "Source", key: str, reason: str) -> None:
+        """The kubelet hears first, and the snapshot follows."""
+        if key not in source.present:
+            return
+        with self._lock:
+            is_active = source in (self._sources or ())
+            if is_active and (plugin := self._snapshot.placement.alone.get(key)):
+                self.streams.send_loss(plugin, key)
+            source.mark_lost(key, reason)
+            if is_active and key in source.scan.lost:
+                self._publish_faults("scan", {**self._snapshot.causes["scan"], **source.scan.lost})
+            elif is_active:
+                self._note()
+                self._settle()
+
+    def run(self) -> None:
+        while not self._stopped:
+            self._wake.wait(self._news[0][0] - time.monotonic() if self._news else None)
+            self._wake.clear()
+            if self._changed_at is not None:
+                self.snapshot()
+            while self._news and self._news[0][0] <= time.monotonic():
+                _, snapshot = self._news.popleft()
+                for follower in self._followers:
+                    follower(snapshot)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()
+
+    def _note(self, **facts: Any) -> None:
+        self._observed = self._observed._replace(**facts)
+        self._changed_at = self._changed_at or event_time()
+        self._wake.set()
+
+    def _settle(self) -> Snapshot:
+        while self._changed_at is not None and self._sources is not None:
+            held = {path for a in self._snapshot.every_allocation() for path in paths_of(a.terms)}
+            observed = self._observed._replace(
+                scans=[source.scan for source in self._sources],
+                grants=self.gate.pending(),
+                existing={path for path in held if os.path.exists(self._host.local_path(path))},
+                unix_time=time.time(),
+                time=time.monotonic(),
+            )
+            self._publish(plan(observed, self._snapshot), self._changed_at)
+            # That plan may have needed these grants to learn the terms of new holders.
+            if not self.gate.forget_before(observed.reading.began):
+                self._changed_at = None
+        return self._snapshot
+
+    def _publish_faults(self, origin: str, faults: Faults) -> None:
+        if self._snapshot.causes:  # Otherwise there has been no plan yet.
+            causes = {**self._snapshot.causes, origin: faults}
+            self._publish(self._snapshot.with_causes(causes), event_time())
+
+    def _publish(self, snapshot: Snapshot, caused_at: float) -> None:
+        self._snapshot = snapshot = snapshot._replace(caused_at=caused_at)
+        self.streams.send(snapshot)
+        self._news.append((time.monotonic() + HEAD_START, snapshot))
+        if len(self._news) == 1:
+            self._wake.set()
+
+
+class Source:
+    """The Reporter that one of a kind's threads is given."""
+
+    def __init__(self, kind: Kind, reconciler: Reconciler, faults: FaultTable) -> None:
+        self.scan, self.present = Scan(kind), set[str]()
+        self._reconciler, self._faults = reconciler, faults
+        self.lose = partial(reconciler.lose, self)  # A method would add to the latency.
+        self.amend = faults.amend
+
+    def report(self, units: Sequence[Unit]) -> float:
+        earlier, scan = self.scan, self.scan.finding(units, now := time.time())
+        if scan.kind.is_hardware:  # This comes first, so a new unit is listed with its faults.
+            self._faults.track(scan)
+        if scan != earlier:
+            self.scan, self.present = scan, {unit.key for unit in scan.units} - scan.lost.keys()
+            self._reconciler.observe()
+        return scan.next_expiry - now
+
+    def follow(self, follower: Callable[[Snapshot], object]) -> Callable[[], Snapshot]:
+        self._reconciler.follow_devices(follower)
+        return self._reconciler.snapshot
+
+    def mark_lost(self, key: str, reason: str) -> None:
+        self.scan = self.scan.losing(key, reason)
+        self.present.remove(key)

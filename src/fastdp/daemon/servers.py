@@ -1,0 +1,69 @@
+"""Keeps one server running for each name that the snapshot gives the kubelet."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.terms import is_driver
+from fastdp.kubelet.endpoint import Endpoint
+
+
+class Server(Protocol):
+    """A resource's device plugin, or a DRA driver."""
+
+    endpoint: Endpoint
+
+    def open(self) -> None:
+        """Is called again after each change."""
+
+    def close(self) -> None: ...
+
+    def unready(self) -> str | None:
+        """Why pods cannot have its devices yet."""
+
+
+class Servers:
+    """One thread at a time calls `sync`. Any thread may ask the rest."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot], make: Callable[[str], Server]) -> None:
+        self._snapshot, self._make = snapshot, make
+        self._servers: dict[str, Server] = {}  # Replaced, never changed in place.
+        self._lasting: set[str] = set()
+
+    def sync(self) -> None:
+        """Raises Error if a server cannot be made."""
+        snapshot, earlier = self._snapshot(), self._servers
+        # A pod whose claim was refused still needs its Unprepare, so our own drivers never close.
+        self._lasting |= snapshot.drivers & snapshot.placement.plugins.keys()
+        wanted = [*snapshot.lists, *sorted(snapshot.drivers | self._lasting)]
+        self._servers = {name: earlier.get(name) or self._make(name) for name in wanted}
+        for server in self._servers.values():
+            server.open()
+        for name in earlier.keys() - self._servers.keys():
+            earlier[name].close()
+
+    def is_listening(self, plugin: str) -> bool:
+        """Whether the kubelet is connected."""
+        return bool((server := self._servers.get(plugin)) and server.endpoint.link.listening)
+
+    def defers(self, plugin: str) -> bool:
+        """Whether another instance serves it, and so owns its files on the host."""
+        return bool((server := self._servers.get(plugin)) and server.endpoint.defers())
+
+    def resend(self) -> bool:
+        """Sends the kubelet one device list again. Returns whether there is one to send."""
+        ends = (server.endpoint for name, server in self._servers.items() if not is_driver(name))
+        if serving := next((each for each in ends if each.is_serving), None):
+            serving.link.resend()
+        return serving is not None
+
+    def unready(self) -> list[str]:
+        """An earlier name that is served only for its holders does not count."""
+        placement, reasons = self._snapshot().placement, []
+        for plugin, resources in placement.plugins.items():
+            server = self._servers.get(plugin)
+            why = server.unready() if server else "its socket is not open yet"
+            # A driver's resources that have devices give the reason for those that have none.
+            stocked = [each for each in resources if placement.by_resource[each.name]]
+            reasons += [f"{each.name}: {why}" for each in stocked or resources if why]
+        return reasons

@@ -1,0 +1,38 @@
+"""The open streams to the kubelet, which hear of each snapshot before anything else does."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from fastdp.inventory.snapshot import Snapshot
+
+_OnChange = Callable[[Snapshot], object]
+_OnLoss = Callable[[str], object]
+
+
+class Streams:
+    """Hooks run in the publisher's thread, under the reconciler's lock, and must not block."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[str, dict[_OnChange, _OnLoss | None]] = {}  # By plugin.
+
+    @contextlib.contextmanager
+    def subscribed(
+        self, plugin: str, on_change: _OnChange, on_loss: _OnLoss | None = None
+    ) -> Iterator[None]:
+        """`on_loss` gets a lost unit's key, before the snapshot with that loss is worked out."""
+        hooks = self._hooks.setdefault(plugin, {})
+        hooks[on_change] = on_loss
+        try:
+            yield
+        finally:
+            del hooks[on_change]
+
+    def send_loss(self, plugin: str, key: str) -> None:
+        for on_loss in list(self._hooks.get(plugin, {}).values()):
+            if on_loss:
+                on_loss(key)
+
+    def send(self, snapshot: Snapshot) -> None:
+        for hooks in list(self._hooks.values()):
+            for on_change in list(hooks):
+                on_change(snapshot)

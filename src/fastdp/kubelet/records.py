@@ -1,0 +1,141 @@
+"""Finds out who holds what: from the kubelet's two records, the claims, and other instances."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence, Set
+
+from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.reading import Reading, dra_device
+from fastdp.host import files
+from fastdp.inventory.terms import Holder
+from fastdp.kubelet import checkpoint, podresources
+from fastdp.kubelet.handover import peers
+from fastdp.model import Error
+from fastdp.settings import Config
+
+_REWRITE = 0.25  # Seconds to wait for the kubelet to write its checkpoint after a list.
+
+
+class Records:
+    """Thread-safe. A failed look keeps what the last one found, and so frees nothing."""
+
+    def __init__(
+        self,
+        config: Config,
+        claims: PreparedClaims,
+        remembered: Sequence[Holder],
+        *,
+        on_reading: Callable[[Reading], object],
+        resend: Callable[[], bool],
+        resized: Callable[[Sequence[Holder]], Set[str]],
+    ) -> None:
+        """`resend` sends the kubelet a device list again, and returns whether it could."""
+        self._kubelet, self._host, self._claims = config.kubelet, config.host, claims
+        self._on_reading, self._resend, self._resized = on_reading, resend, resized
+        self._last, self._named = Reading(holders=remembered), False
+        self._lock = threading.Lock()  # An older reading must not replace a newer one.
+
+    def refresh(self, *, ask: bool = True, insist: bool = False) -> None:
+        """Without `ask`, it reads only files, and so cannot wait for the kubelet.
+
+        With `insist`, it looks for ended pods even if the kubelet does not list its pods.
+        """
+        with self._lock:
+            last, kubelet = self._last, self._kubelet
+            reading = last._replace(began=time.monotonic(), is_first=last.began < 0)
+            with contextlib.suppress(OSError):
+                others = peers.offers([kubelet.device_plugin_path, kubelet.registry])
+                reading = reading._replace(peers=others)
+            recorded = set(map(dra_device, self._claims.refresh().holders))
+            pods = None
+            try:
+                if ask:
+                    pods = podresources.read(kubelet.root)
+                    reading = self._with_claim_users(reading, pods, recorded)
+            except Error as error:
+                reading = reading._replace(pods_problem=str(error))
+            reading = self._with_holders(reading, pods, insist=insist)
+            if pods and not (pods.is_empty or self._named):
+                self._named = True
+                reading = reading._replace(resized=self._resized(reading.holders))
+            self._last = reading
+            self._on_reading(reading)
+
+    def mounted(self) -> Set[str]:
+        """The host paths that pods have, or would get if restarted. Raises Error if unknown."""
+        path, holders = self._kubelet.device_plugin_path, []
+        if os.path.exists(path):  # A pod that serves only DRA need not have it.
+            holders = checkpoint.read(path, self._host).holders
+        return self._claims.mounts().union(*(each.mentions for each in holders))
+
+    def _with_claim_users(
+        self, reading: Reading, pods: podresources.Pods, recorded: Set[object]
+    ) -> Reading:
+        if pods.is_empty and reading.unrecorded:  # Nothing else would show those claims.
+            return reading._replace(pods_problem=None)
+        unrecorded = pods.claim_users.keys() - recorded
+        return reading._replace(
+            claim_users=pods.claim_users, unrecorded=unrecorded, pods_problem=None
+        )
+
+    def _with_holders(
+        self, reading: Reading, pods: podresources.Pods | None, *, insist: bool
+    ) -> Reading:
+        path, listed = self._kubelet.device_plugin_path, pods.holders if pods else []
+        try:
+            found = checkpoint.read(path, self._host)
+            if (pods or insist) and _may_have_ended(found.holders, listed) and self._rewrite():
+                found = checkpoint.read(path, self._host)
+        except (Error, OSError) as error:
+            holders = (
+                reading.holders
+                if not pods or pods.is_empty
+                else _merge([], listed, reading.holders)
+            )
+            return reading._replace(holders=holders, lists=None, checkpoint_problem=str(error))
+        holders = _merge(found.holders, listed, reading.holders)
+        return reading._replace(holders=holders, lists=found.lists, checkpoint_problem=None)
+
+    def _rewrite(self) -> bool:
+        """Has the kubelet write its checkpoint again. Returns whether it did."""
+        path = f"{self._kubelet.device_plugin_path}/{checkpoint.FILE}"
+        before, deadline = files.version(path), time.monotonic() + _REWRITE
+        if self._resend():
+            while files.version(path) == before and time.monotonic() < deadline:
+                time.sleep(0.005)
+        return files.version(path) != before
+
+
+def _match(holder: Holder) -> object:
+    """All that the two records have in common. They know a pod by its UID and by its name."""
+    return holder.plugin, holder.ids, *(each.container for each in holder.containers)
+
+
+def _uid(holder: Holder) -> str:
+    return holder.key.partition("/")[0]
+
+
+def _may_have_ended(checkpointed: Sequence[Holder], listed: Sequence[Holder]) -> bool:
+    running = set(map(_match, listed))
+    confirmed = {_uid(each) for each in checkpointed if _match(each) in running}
+    return any(_uid(each) not in confirmed for each in checkpointed)
+
+
+def _merge(
+    checkpointed: Sequence[Holder], listed: Sequence[Holder], earlier: Sequence[Holder]
+) -> list[Holder]:
+    """The union of both records. A pod keeps its name, and a holder its key."""
+    named = {_match(each): each for each in listed}
+    pods = {_uid(each): who for each in earlier for who in each.containers}
+    for each in checkpointed:
+        if match := named.pop(_match(each), None):
+            pods[_uid(each)] = match.containers[0]
+    holders = []
+    for each in checkpointed:
+        (own,) = each.containers
+        who = pods.get(_uid(each), own)._replace(container=own.container)
+        holders.append(each._replace(containers=(who,)))
+    known = {(_match(each), each.containers): each for each in earlier}
+    return holders + [known.get((key, each.containers), each) for key, each in named.items()]
