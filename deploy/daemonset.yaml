@@ -57,6 +57,8 @@ spec:
           volumeMounts:
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: cdi, mountPath: /var/run/cdi}
             - {name: state, mountPath: /var/lib/fastdp}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
       volumes:
@@ -64,6 +66,10 @@ spec:
           hostPath: {path: /dev, type: Directory}
         - name: device-plugins
           hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
+        - name: registry # with the next, it lets a pod that got its GPU through DRA end
+          hostPath: {path: /var/lib/kubelet/plugins_registry, type: DirectoryOrCreate}
+        - name: cdi
+          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
         - name: state
           hostPath: {path: /var/lib/fastdp, type: DirectoryOrCreate}
         - name: pod-resources # the kubelet says there which pods hold a device

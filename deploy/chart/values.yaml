@@ -103,8 +103,8 @@ nodeLabels:
 deleteRejectedPods: false
 
 dra:
-  # Serve DRA instead of the device plugin API: see docs/dra.md, and drain the node first.
-  # Adds RBAC on ResourceSlices, get on claims and nodes, and mounts of plugins_registry and cdi.dir.
+  # Serve DRA instead of the device plugin API: see docs/dra.md.
+  # Adds RBAC on ResourceSlices, and get on claims and nodes.
   # Also mounts the root cgroup read-only, where xe shows its VRAM.
   enabled: false
   driver: gpu.intel.com

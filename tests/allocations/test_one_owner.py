@@ -438,7 +438,7 @@ def test_two_daemons_with_their_own_gpus_leave_each_other_alone(node, kubelet, g
         path.write_text(f"resources: {{name: {name}, drm: {{addresses: ['{gpu.address}']}}}}")
         return start_ready(node, "--config", path)
 
-    start(A, gpus[0])
+    start(A, gpus[0]), kubelet.wait_for(A, healthy("card0-0"))
     kubelet.run("job", A, "card0-0"), status(node)
     start(B, gpus[1])
     assert {d["name"]: len(d["pods"]) for d in status(node)["devices"]} == {"card0": 1, "card1": 0}

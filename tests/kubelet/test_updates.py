@@ -121,7 +121,7 @@ def test_updates_have_no_gap(node, mode):
 def test_an_update_that_is_called_off_has_no_gap(node, mode):
     node.tree.plug()
     old = start(node, "--registration", mode)
-    new = start(node, "--registration", mode, "--shared-dev-num", 2)
+    new = start(node, "--registration", mode, "--deny-ids=0x56a1")
     old.wait_for_log("standing by")
     new.stop()
     node.kubelet.wait_for(I915, healthy("card0-0"))
@@ -148,15 +148,14 @@ def test_an_update_across_a_kubelet_restart(node, mode):
 def test_only_the_instance_in_charge_sends_lists(node):
     node.tree.plug()
     old = start(node)
-    start(node, "--shared-dev-num", 2)
+    start(node, "--deny-ids=0x56a1")
     old.wait_for_log("standing by")
-    seen = len(node.kubelet.lists(I915))
-    gpu = node.tree.plug()
+    gpu = node.tree.plug(device=0x56A1)
     old.wait_for_log("offering card1")
     node.tree.unplug(gpu)
     old.wait_for_log("card1 was removed")
+    assert not any("card1-0" in each.health for each in node.kubelet.lists(I915))
     assert_served(node)
-    assert all("card0-1" in each.health for each in node.kubelet.lists(I915)[seen:])
 
 
 @each_mode

@@ -29,13 +29,14 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- if or .Values.nodeCordons.enabled $selects }}yes{{ end }}
 {{- end }}
 
-{{- define "fastdp.usesDevicePlugin" -}}
-{{- $chosen := regexMatch `(?i)\bapi["']?\s*:\s*["']?device-plugin` (include "fastdp.settings" .) }}
-{{- if or (not .Values.dra.enabled) $chosen }}yes{{ end }}
+{{/* The revision that turns DRA off keeps its rights, so that its pods can withdraw the slices. */}}
+{{- define "fastdp.usesSlices" -}}
+{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace .Release.Name | toJson }}
+{{- if or .Values.dra.enabled (contains `"--dra"` $running) }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.usesApi" -}}
-{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods .Values.dra.enabled (has "evict" .Values.enforce.means) .Values.events.enabled (include "fastdp.watchesNode" .) }}yes{{ end }}
+{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods (include "fastdp.usesSlices" .) (has "evict" .Values.enforce.means) .Values.events.enabled (include "fastdp.watchesNode" .) }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.samples" -}}
@@ -54,16 +55,11 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- define "fastdp.hostPaths" -}}
 paths:
   - {name: dev, path: /dev, at: /host/dev, readOnly: true, type: Directory}
-  {{- if or .Values.dra.enabled (eq .Values.registration "watcher") }}
-  - {name: registry, path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
-  {{- end }}
-  {{- if include "fastdp.usesDevicePlugin" . }}
+  {{- /* Pods may hold GPUs through either API, whichever the values choose now. */}}
   - {name: device-plugins, path: {{ quote .Values.devicePluginPath }}, readOnly: {{ eq .Values.registration "watcher" }}}
-  {{- end }}
-  - {name: state, path: {{ quote .Values.stateDir }}}
-  {{- if or .Values.cdi.enabled .Values.dra.enabled }}
+  - {name: registry, path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
   - {name: cdi, path: {{ quote .Values.cdi.dir }}}
-  {{- end }}
+  - {name: state, path: {{ quote .Values.stateDir }}}
   {{- if or .Values.dra.enabled (has "evict" .Values.enforce.means) }}
   - {name: cgroup, path: /sys/fs/cgroup, at: /host/cgroup, readOnly: {{ not (has "limit" .Values.enforce.means) }}, type: Directory}
   {{- end }}

@@ -14,7 +14,7 @@ rules:
   {{- if .Values.nodeLabels.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}
-  {{- if .Values.dra.enabled }}
+  {{- if include "fastdp.usesSlices" . }}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - apiGroups: [resource.k8s.io]

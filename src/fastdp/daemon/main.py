@@ -52,6 +52,7 @@ class _Daemon:
         workers: dict[str, Worker] = {"records": core.reader, "servers": servers, "advice": advice}
         core.reconciler.follow(servers.wake)
         core.reconciler.follow_devices(advice.wake)
+        core.servers.make()  # Each one knows whether another instance owns its files.
         if core.config.cdi or core.config.bypath == "links":
             workers["files"] = files = HostFiles(core).worker
             core.reconciler.follow_devices(files.wake)
@@ -75,7 +76,7 @@ class _Daemon:
         )
         core.health.prepare(resources)
         with unwatched():  # The first plan must know of every holder, and of other instances.
-            core.records.refresh(ask=False)
+            core.records.refresh()
         core.reconciler.configure(resources, [source for source, _ in sources.values()])
         self._sources.switch_to(sources)
 

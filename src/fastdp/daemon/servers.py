@@ -30,13 +30,19 @@ class Servers:
         self._servers: dict[str, Server] = {}  # Replaced, never changed in place.
         self._lasting: set[str] = set()
 
-    def sync(self) -> None:
-        """Raises Error if a server cannot be made."""
-        snapshot, earlier = self._snapshot(), self._servers
+    def make(self) -> list[str]:
+        """Makes the servers that are wanted, opens none, and returns their names. Raises Error."""
+        snapshot = self._snapshot()
         # A pod whose claim was refused still needs its Unprepare, so our own drivers never close.
         self._lasting |= snapshot.drivers & snapshot.placement.plugins.keys()
         wanted = [*snapshot.lists, *sorted(snapshot.drivers | self._lasting)]
-        self._servers = {name: earlier.get(name) or self._make(name) for name in wanted}
+        new = {name: self._make(name) for name in wanted if name not in self._servers}
+        self._servers = {**self._servers, **new}
+        return wanted
+
+    def sync(self) -> None:
+        wanted, earlier = self.make(), self._servers
+        self._servers = {name: earlier[name] for name in wanted}
         for server in self._servers.values():
             server.open()
         for name in earlier.keys() - self._servers.keys():

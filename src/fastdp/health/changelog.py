@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastdp.health.counters import Counters
 from fastdp.inventory.kind import Item
-from fastdp.inventory.placement import Placement, Skipped
+from fastdp.inventory.placement import NOTHING, Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Fault, explain, is_lost
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 class State(NamedTuple):
     faults: tuple[Fault, ...] = ()
-    withheld: str | None = None  # Why it is, if it is.
+    withheld: str | None = None  # Why it is, if it is. Empty while that is too brief to be news.
 
 
 class Change(NamedTuple):
@@ -26,6 +26,9 @@ class Change(NamedTuple):
     after: State | None
 
 
+_States = dict[tuple[str, str, str], tuple[Item, State]]
+
+
 class ChangeLog:
     """One thread calls `note`. Others may read its tables, which are replaced and never changed."""
 
@@ -34,17 +37,18 @@ class ChangeLog:
         """When each check last began to fail, by resource, device name and address."""
         self.missing: Mapping[str, Item] = {}
         """The hardware that vanished and has not returned, by key, listed or not."""
-        self._counters, self._last = counters, Snapshot()
+        self._counters, self._placement, self._states = counters, NOTHING, _States()
         self._subscribers: list[Callable[[Change], object]] = []
 
     def subscribe(self, subscriber: Callable[[Change], object]) -> None:
         self._subscribers.append(subscriber)
 
     def note(self, snapshot: Snapshot) -> None:
-        earlier, self._last = self._last, snapshot
-        if snapshot.placement is not earlier.placement:
-            _log_skips(earlier.placement, snapshot.placement)
-        for change in _changes(earlier, snapshot):
+        if snapshot.placement is not self._placement:
+            _log_skips(self._placement, snapshot.placement)
+        earlier = self._states
+        self._placement, self._states = snapshot.placement, _states(snapshot, earlier)
+        for change in _changes(earlier, self._states):
             self._remember(change)
             _log(change)
             for subscriber in self._subscribers:
@@ -75,24 +79,25 @@ class ChangeLog:
             self.missing = {key: each for key, each in self.missing.items() if key != unit.key}
 
 
-def _changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
+def _changes(old: _States, new: _States) -> Iterator[Change]:
     """Removals come first, since a GPU may return under another name, or another take its name."""
-    earlier, current = (
-        {(i.resource.name, i.unit.key, i.unit.name): i for i in each.placement.items}
-        for each in (old, new)
-    )
-    for key, item in earlier.items():
-        if key not in current:
-            yield Change(item, _state(old, item), None)
-    for key, item in current.items():
-        before = _state(old, item) if key in earlier else None
-        if before != (after := _state(new, item)):
+    for key, (item, state) in old.items():
+        if key not in new:
+            yield Change(item, state, None)
+    for key, (item, after) in new.items():
+        if (before := old[key][1] if key in old else None) != after:
             yield Change(item, before, after)
 
 
-def _state(snapshot: Snapshot, item: Item) -> State:
-    wait = snapshot.withheld.get(item.unit.key)
-    return State(snapshot.faults_of(item), wait.reason if wait and not wait.is_brief else None)
+def _states(snapshot: Snapshot, earlier: _States) -> _States:
+    states = {}
+    for item in snapshot.placement.items:
+        key, reason = (item.resource.name, item.unit.key, item.unit.name), None
+        if wait := snapshot.withheld.get(item.unit.key):
+            last = earlier[key][1].withheld if key in earlier else None
+            reason = (last or "") if wait.is_brief else wait.reason
+        states[key] = item, State(snapshot.faults_of(item), reason)
+    return states
 
 
 def _log(change: Change) -> None:
@@ -103,7 +108,7 @@ def _log(change: Change) -> None:
         return
     if after.withheld and after.withheld != earlier.withheld:
         log.info("%s: withholding %s: %s", resource, unit, after.withheld)
-    elif not after.withheld and (earlier.withheld or not before):
+    elif after.withheld is None and (earlier.withheld is not None or not before):
         log.info("%s: offering %s", resource, unit)
     if after.faults and after.faults != earlier.faults:
         log.warning("%s: %s is unhealthy: %s", resource, unit, explain(after.faults))

@@ -42,10 +42,19 @@ def read(kubelet_root: str) -> Pods:
             for each in container.devices:  # A resource may have an entry for each ID.
                 ids.setdefault(each.resource_name, set()).update(each.device_ids)
             for resource, own in ids.items():
-                key = "/".join([*who, resource])
-                pods.holders.append(Holder(key, resource, tuple(sorted(own)), (who,)))
+                holder = Holder(_key(who, resource), resource, tuple(sorted(own)), (who,))
+                pods.holders.append(holder)
             for claim in container.dynamic_resources:
                 for each in claim.claim_resources:
                     device = pod.namespace, claim.claim_name, each.driver_name, each.device_name
                     pods.claim_users.setdefault(device, []).append(who)
     return pods
+
+
+def is_its(holder: Holder) -> bool:
+    """Whether only this record has shown the holder, as when the checkpoint cannot be written."""
+    return any(holder.key == _key(who, holder.plugin) for who in holder.containers)
+
+
+def _key(who: Container, resource: str) -> str:
+    return "/".join([*who, resource])

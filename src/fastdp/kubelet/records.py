@@ -37,8 +37,8 @@ class Records:
         self._last, self._named = Reading(holders=remembered), False
         self._lock = threading.Lock()  # An older reading must not replace a newer one.
 
-    def refresh(self, *, ask: bool = True, insist: bool = False) -> None:
-        """Without `ask`, it reads only files, and so cannot wait for the kubelet.
+    def refresh(self, *, insist: bool = False) -> None:
+        """The first reading takes only files, so that the start never waits for the kubelet.
 
         With `insist`, it looks for ended pods even if the kubelet does not list its pods.
         """
@@ -51,7 +51,7 @@ class Records:
             recorded = set(map(dra_device, self._claims.refresh().holders))
             pods = None
             try:
-                if ask:
+                if not reading.is_first:
                     pods = podresources.read(kubelet.root)
                     reading = self._with_claim_users(reading, pods, recorded)
             except Error as error:
@@ -83,7 +83,8 @@ class Records:
     def _with_holders(
         self, reading: Reading, pods: podresources.Pods | None, *, insist: bool
     ) -> Reading:
-        path, listed = self._kubelet.device_plugin_path, pods.holders if pods else []
+        path = self._kubelet.device_plugin_path
+        listed = pods.holders if pods else list(filter(podresources.is_its, reading.holders))
         try:
             found = checkpoint.read(path, self._host)
             if (pods or insist) and _may_have_ended(found.holders, listed) and self._rewrite():

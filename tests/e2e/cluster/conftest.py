@@ -121,7 +121,7 @@ class Cluster:
 
         self.until(reached)
 
-    def run_pod(self, name, limits=None, **security):
+    def create_pod(self, name, limits=None, **security):
         container = {
             "name": "main",
             "image": "localhost/busybox:lab",
@@ -131,6 +131,9 @@ class Cluster:
         spec = {"containers": [container], "terminationGracePeriodSeconds": 1}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
         self.kubectl("create", "-f-", manifest=pod)
+
+    def run_pod(self, name, limits=None, **security):
+        self.create_pod(name, limits, **security)
         self.until(lambda: self.pod(name)["phase"] != "Pending")
         assert self.pod(name)["phase"] == "Running", self.pod(name)
 

@@ -66,6 +66,10 @@ def test_no_claim_on_shareable_gpus_crashes_the_scheduler(cluster):
     create(cluster, "whole", "third")
     cluster.until(lambda: unschedulable(cluster, "third"))
     assert "panic" not in Path(os.environ["LAB_LOGS"], "kube-scheduler.log").read_text()
+    delete(cluster, "third")
+    # 1.34 never frees the claim of an extended resource if it is deleted before its pod.
+    cluster.kubectl("delete", "pod", "two")
+    cluster.until(lambda: not cluster.get("resourceclaims")["items"])
 
 
 def test_a_claim_that_spans_two_slices_does_not_crash_the_scheduler(cluster):

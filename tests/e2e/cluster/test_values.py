@@ -59,24 +59,23 @@ def test_mistakes_are_named(values, message):
 
 
 @pytest.mark.parametrize(
-    ("values", "paths", "rights"),
+    ("values", "rights"),
     [
-        ({"cdi": ON}, {"/var/run/cdi"}, set()),
-        ({"query": ON}, set(), set()),
-        ({"nodeLabels": ON}, set(), {"get nodes", "patch nodes"}),
-        ({"deleteRejectedPods": True}, set(), {"list pods", "delete pods"}),
-        ({"events": ON}, set(), EVENTS | {"get nodes", "get pods", "patch nodes/status"}),
-        ({"nodeCordons": ON}, set(), EVENTS | WATCH),
-        ({"config": {"resources": [{"nodeSelector": {"a": "b"}}]}}, set(), WATCH),
-        ({"config": "devices:\n- node_selector: {a: b}"}, set(), WATCH),
-        ({"config": "devices: [{nodeSelector: {a: b}}, {]"}, set(), WATCH),
-        ({"config": "devices: [] # nodeSelector: {a: b}"}, set(), set()),
+        ({"cdi": ON}, set()),
+        ({"query": ON}, set()),
+        ({"nodeLabels": ON}, {"get nodes", "patch nodes"}),
+        ({"deleteRejectedPods": True}, {"list pods", "delete pods"}),
+        ({"events": ON}, EVENTS | {"get nodes", "get pods", "patch nodes/status"}),
+        ({"nodeCordons": ON}, EVENTS | WATCH),
+        ({"config": {"resources": [{"nodeSelector": {"a": "b"}}]}}, WATCH),
+        ({"config": "devices:\n- node_selector: {a: b}"}, WATCH),
+        ({"config": "devices: [{nodeSelector: {a: b}}, {]"}, WATCH),
+        ({"config": "devices: [] # nodeSelector: {a: b}"}, set()),
     ],
 )
-def test_each_feature_adds_only_what_it_needs(values, paths, rights):
+def test_each_feature_adds_only_what_it_needs(values, rights):
     rendered = render(**values)
-    usual = {"/dev", PLUGINS, "/var/lib/kubelet/pod-resources", "/var/lib/fastdp"}
-    assert host_paths(rendered) == usual | paths
+    assert host_paths(rendered) == host_paths(render())
     rules = rendered.get("ClusterRole", {}).get("rules", [])
     assert {
         f"{v} {r}" for rule in rules for r in rule["resources"] for v in rule["verbs"]
@@ -95,20 +94,9 @@ def test_the_policy_can_be_left_out():
     assert "ValidatingAdmissionPolicy" not in render("--kube-version=1.29.9-gke.1", events=ON)
 
 
-@pytest.mark.parametrize(
-    ("values", "wanted"),
-    [
-        ({"config": {"resources": [{"api": "dra"}]}}, {REGISTRY}),
-        ({"config": {"resources": [{"api": "device-plugin"}]}}, {REGISTRY, PLUGINS}),
-        ({"config": "a: &old device-plugin\ndevices: {API: *old}"}, {REGISTRY, PLUGINS}),
-        (
-            {"config": "devices: {api: device-plugin}", "registration": "watcher"},
-            {REGISTRY, PLUGINS},
-        ),
-    ],
-)
-def test_each_api_gets_its_directory(values, wanted):
-    assert host_paths(render(dra=ON, **values)) & {REGISTRY, PLUGINS} == wanted
+@pytest.mark.parametrize("values", [{}, {"dra": ON}, {"registration": "watcher"}])
+def test_both_apis_can_always_be_served(values):
+    assert host_paths(render(**values)) >= {REGISTRY, PLUGINS, "/var/run/cdi"}
 
 
 def test_the_config_reaches_the_file_as_it_was_given():
