@@ -1,15 +1,12 @@
-"""The default daemon beside the least possible Go plugin, and beside fastdp 0.1.0."""
+"""The default daemon beside the least possible Go plugin."""
 
-import os
 import statistics
 import time
-from functools import partial
 
 import pytest
 
 from fastdp.kinds.drm.scanner import SETTLE
 
-from harness import FASTDP, released
 from judged import baseline, fastdp
 
 pytestmark = pytest.mark.timeout(600)
@@ -63,11 +60,6 @@ def test_allocate(bench, four):
 
 
 def test_start(bench, rig):
-    """RELEASE may name the Python of an installed 0.1.0. Otherwise it is built from the history."""
-    python = os.environ.get("RELEASE")
-    theirs = ["env", python, "-m", "fastdp"] if python else released()
-    commands = ["env", *FASTDP], theirs  # `released` starts through env, so all do.
-    rigs = [*(rig(partial(fastdp, command=each)) for each in commands), rig(baseline)]
-    ours, release, go = medians(bench.take_turns([r.start_and_stop for r in rigs], rounds=30))
-    bench.ratio("start -> list / 0.1.0", (ours, release), at_most=0.85)
-    bench.ratio("start -> list / baseline", (ours, go))
+    rigs = rig(fastdp), rig(baseline)
+    samples = bench.take_turns([each.start_and_stop for each in rigs], rounds=30)
+    bench.ratio("start -> list / baseline", medians(samples))

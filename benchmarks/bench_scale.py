@@ -9,16 +9,14 @@ from pathlib import Path
 from time import perf_counter
 
 import pytest
-from fastdp.health.board import Board
-from fastdp.inventory.inventory import Inventory
-from fastdp.inventory.roster import Roster
 
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.config.commandline import to_config
 from fastdp.config.flags import Flags
+from fastdp.daemon.survey import survey
 from fastdp.deviceplugin import policies
 from fastdp.deviceplugin.catalog import Catalog
-from fastdp.kinds.drm.kind import Drm
+from fastdp.model import PRESENCE, Fault
 from fastdp.settings import POLICIES
 from fastdp.testing import FakeTree, Kubelet
 
@@ -30,31 +28,17 @@ from measure import plug, timed
 def test_an_update(node, bench):
     plug(node, 80)
     config = to_config(Flags([f"--prefix={node.tree.root}", "--shared-dev-num=125"]))
-    kind, resource = Drm("drm", config), config.resources[0]
-    board, roster, inventory = Board(), Roster(kind), Inventory(resource, kind)
-    units = kind.scan(())
-    roster.update(units, 0)
-    board.configure({resource: (kind, inventory)}, [roster])
-    catalog = Catalog([item.device for item in inventory.snapshot.items])
+    snapshot = survey(config)
+    catalog = Catalog(snapshot.lists[I915])
+    lost = {snapshot.placement.items[3].unit.key: (Fault(PRESENCE, "card3 was removed", 0),)}
 
     def lose():
-        roster.lose(units[3].key, "card3 was removed", 0)
-        board.update(roster)
-        return catalog.listing(inventory.snapshot.faults)
-
-    def update():
-        roster.update(units, 0)
-        board.update(roster)
-        return timed(lose)()
+        return catalog.listing(snapshot.with_causes({**snapshot.causes, "scan": lost}).faults)
 
     listing = lose()
-    assert (
-        sum(
-            each.health == "Healthy" for each in pb.ListAndWatchResponse.FromString(listing).devices
-        )
-        == 9875
-    )
-    medians = bench.compare(update, timed(pb.ListAndWatchResponse.FromString, listing), pace=0)
+    devices = pb.ListAndWatchResponse.FromString(listing).devices
+    assert sum(each.health == "Healthy" for each in devices) == 9875
+    medians = bench.compare(timed(lose), timed(pb.ListAndWatchResponse.FromString, listing), pace=0)
     bench.ratio("10,000 IDs: our part of an update / decoding it", medians, at_most=0.1)
 
 

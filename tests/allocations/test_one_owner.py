@@ -291,7 +291,7 @@ def test_a_held_path_that_is_unplugged_leaves_the_list(node, kubelet):
 
 def test_from_the_device_plugin_api_to_dra_and_back(node, kubelet, api, gpus):
     daemon = start_ready(node)
-    kubelet.run("plain", I915, "card0-0")
+    kubelet.wait_for(I915), kubelet.run("plain", I915, "card0-0")
     daemon = change("update", node, daemon, "--dra", *api.flags)
     until(lambda: list(api.devices()) == [SECOND])
     kubelet.wait_for(I915, healthy("card0-0"))
@@ -424,7 +424,7 @@ def test_unreadable_records_serve_a_first_start_and_hold_up_a_change(node, kubel
 @pytest.mark.parametrize("text", ["{", '{"version": 1}', '{"version": 1, "offered": [{}]}'])
 def test_a_damaged_record_is_set_aside_and_frees_nothing(node, kubelet, gpus, text):
     daemon = start_ready(node)
-    kubelet.run("job", I915, "card0-0")
+    kubelet.wait_for(I915), kubelet.run("job", I915, "card0-0")
     daemon.stop()
     (record,) = node.tree.root.glob("state/allocations-v1/*.json")
     record.write_text(text)

@@ -42,9 +42,6 @@ class Editor:
         """What `item`'s resource gives a container with these items, which are of its kind."""
         return _complete(_of_devices(together), item, together)
 
-    def go_together(self, one: Item, other: Item) -> bool:
-        return one.kind is other.kind
-
     def keeps_mounts(self, item: Item) -> bool:
         """Whether its edits mount files that are removed once nothing uses them."""
         return self._keeps_links and isinstance(item.kind, KeepsFiles)

@@ -60,12 +60,8 @@ class Record:
             if terms.plugin in contents and not reservation.is_elsewhere:
                 contents[terms.plugin][0].append(terms)
         for each in snapshot.every_allocation():
-            # A claim's own record has its first terms.
-            if (
-                each.terms.plugin in contents
-                and each.holder.key
-                and each.terms != each.holder.terms
-            ):
+            is_recorded = each.terms == each.holder.terms  # A claim's record has its first terms.
+            if each.terms.plugin in contents and each.holder.key and not is_recorded:
                 contents[each.terms.plugin][1].append(each)
         for plugin, content in contents.items():
             if content != self._saved.get(plugin):

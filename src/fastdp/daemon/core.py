@@ -23,9 +23,7 @@ from fastdp.runtime.supervisor import Supervisor
 from fastdp.runtime.watchdog import unwatched
 from fastdp.settings import Config
 
-_BATCH = (
-    0.5  # Seconds from a grant to the next reading. All the kubelet's clients get 100 a second.
-)
+_BATCH = 0.5  # Seconds from a grant to the next reading, since the kubelet limits their rate.
 _POLL = 1.0  # Seconds between readings while something waits for a pod to end.
 
 

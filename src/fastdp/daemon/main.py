@@ -45,10 +45,8 @@ class _Daemon:
             reloader = Reloader(core, self._features, self._apply)
         else:
             self._apply(core.config.resources)
-        servers, advice = (
-            Periodic("serve the kubelet", core.servers.sync, 3600),
-            advisor(core.snapshot),
-        )
+        servers = Periodic("serve the kubelet", core.servers.sync, 3600)
+        advice = advisor(core.snapshot)
         workers: dict[str, Worker] = {"records": core.reader, "servers": servers, "advice": advice}
         core.reconciler.follow(servers.wake)
         core.reconciler.follow_devices(advice.wake)

@@ -75,9 +75,8 @@ def validate(found: Found, configured: Sequence[Resource]) -> None:
         check_resource_name(each.name)
     kinds = {kind.name: kind for kind, _ in found}
     drivers = {each.name: kinds[each.kind].config.dra_driver(each) for each in resources}
-    if not (
-        shared := [each for each in resources if kinds[each.kind].is_hardware and each.shares > 1]
-    ):
+    shared = [each for each in resources if kinds[each.kind].is_hardware and each.shares > 1]
+    if not shared:
         return
     # A trial with one share each counts the devices without making millions of IDs.
     trial = place(found, [replace(r, shares=1) if r in shared else r for r in resources])
@@ -107,9 +106,8 @@ def _expand(
         if strict:
             kind.validate(resource)
         last = next((each for each in earlier.resources if each.name == resource.name), None)
-        for each in (
-            kind.expand(resource, units, last) if isinstance(kind, AddsResources) else [resource]
-        ):
+        adds = kind.expand(resource, units, last) if isinstance(kind, AddsResources) else None
+        for each in adds or [resource]:
             if resources.setdefault(each.name, each) is not each and strict:
                 raise Error(f"two resources would both be offered as {each.name}")
     return list(resources.values())

@@ -29,12 +29,8 @@ class Lister:
         catalog_of: Callable[[Sequence[Listed]], Catalog],
         link: Link,
     ) -> None:
-        self._resource, self._state, self._catalog_of, self._link = (
-            resource,
-            state,
-            catalog_of,
-            link,
-        )
+        self._resource, self._state = resource, state
+        self._catalog_of, self._link = catalog_of, link
         self._sending = threading.Lock()  # It is held from choosing a list until that has left.
         self._stream, self._sender = link.open(context), Sender(context, self._sending.release)
         self._sent: bytes | None = None

@@ -28,9 +28,7 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
         **item.device.attributes,
     }
     described: Json = {"name": name}
-    if (
-        item.unit.hardware.dra_name
-    ):  # The DRA device is the whole unit, and not just one of its IDs.
+    if item.unit.hardware.dra_name:  # The DRA device is the whole unit, not one of its IDs.
         described |= _capacity(facts.memory, style.shareable)
     described["attributes"] = {k: _typed(v) for k, v in attributes.items() if v is not None}
     if checks := [fault.check for fault in faults]:

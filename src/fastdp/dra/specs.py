@@ -39,11 +39,10 @@ class Specs:
 
         None if the config has dropped one of its devices, and the spec as it is still holds.
         """
-        names = [each.device for other in (claim, *related) for each in other.devices]
-        items = {name: item for name in names if (item := self._item(name, snapshot))}
-        if any(each.device not in items for each in claim.devices) and not self.may_be_wrong(
-            claim.uid
-        ):
+        wanted = [each.device for other in (claim, *related) for each in other.devices]
+        items = {name: item for name in wanted if (item := self._item(name, snapshot))}
+        is_dropped = any(each.device not in items for each in claim.devices)
+        if is_dropped and not self.may_be_wrong(claim.uid):
             return None
         reachable = {name: item for name, item in items.items() if snapshot.present([item])}
         edit = self._editor.for_claim
@@ -82,10 +81,8 @@ class Specs:
     def may_be_wrong(self, uid: str) -> bool:
         """For a spec that cannot be made again. A node that is newer may be another GPU's."""
         try:
-            written, spec = (
-                self._path(uid).stat().st_mtime_ns,
-                json.loads(self._path(uid).read_bytes()),
-            )
+            written = self._path(uid).stat().st_mtime_ns
+            spec = json.loads(self._path(uid).read_bytes())
             return any(
                 os.stat(self._host.local_path(self._host.node_path(node["hostPath"]))).st_mtime_ns
                 > written
@@ -110,7 +107,7 @@ class Specs:
 
         So that mount is made for every device that a container could have along with this one.
         """
-        far = [each for each in reachable if self._editor.go_together(each, item)]
+        far = [each for each in reachable if each.kind is item.kind]
         own = {m for each in near for m in each.device.mounts}
         if all(each in near for each in far) or own.issuperset(mounts):
             return list(mounts)

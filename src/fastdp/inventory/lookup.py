@@ -25,14 +25,8 @@ def matching(entries: Sequence[Item | Skipped], text: str) -> Iterator[tuple[str
     for entry in entries:
         unit = entry.unit
         # `fastdp list` shows a set of paths by its first one.
-        names = {
-            unit.key,
-            unit.name,
-            unit.name.partition("+")[0],
-            unit.address,
-            unit.hardware.dra_name,
-        }
-        names.add(unit.hardware.cordon_name)
+        names = {unit.key, unit.name, unit.name.partition("+")[0], unit.address}
+        names |= {unit.hardware.dra_name, unit.hardware.cordon_name}
         if isinstance(entry, Item):
             names.update(entry.device.ids, entry.dra_names())
         nodes = {name: path for path in unit.paths() for name in (path, os.path.basename(path))}

@@ -1,4 +1,4 @@
-"""The kinds of device. Each implements `core.kind.Kind`, and is imported only when it is used."""
+"""The kinds of device. Each implements `Kind`, and is imported only when it is used."""
 
 import pkgutil
 

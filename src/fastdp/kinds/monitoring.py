@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fastdp.host.follow import RESCAN_PERIOD
-from fastdp.inventory.capabilities import (
-    AddsEdits,
-)
+from fastdp.inventory.capabilities import AddsEdits
 from fastdp.inventory.kind import Item, Kind, Reporter
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.unit import Unit

@@ -79,11 +79,8 @@ class Metrics(Collector):
                 yield "registrations_total", labels, counts[name, "registration"]
                 yield "allocations_total", labels, counts[name, "allocation"]
                 for cause in ("unknown", "unhealthy", "withheld", "other"):
-                    yield (
-                        "refusals_total",
-                        {**labels, "reason": cause},
-                        counts[name, "refusal", cause],
-                    )
+                    count = counts[name, "refusal", cause]
+                    yield "refusals_total", {**labels, "reason": cause}, count
         devices, changes = self._view.devices(snapshot), self._view.changes
         for device in devices:
             resource, name, address = device["resource"], device["name"], device["address"]
@@ -93,11 +90,8 @@ class Metrics(Collector):
                 count = counts[resource, "transition", name, state]
                 yield "health_transitions_total", {**labels, "to": state}, count
             for of in ("compute", "memory") if self._view.enforcement else ():
-                yield (
-                    "evictions_total",
-                    {**labels, "of": of},
-                    counts[resource, "eviction", name, of],
-                )
+                count = counts[resource, "eviction", name, of]
+                yield "evictions_total", {**labels, "of": of}, count
             for check, since in changes.last_faults.get((resource, name, address), {}).items():
                 yield "device_last_fault_timestamp_seconds", {**labels, "check": check}, since
         # Hardware may return under another name, or in another resource.
@@ -105,11 +99,8 @@ class Metrics(Collector):
         missing = {(i.resource.name, i.unit.name, i.unit.address) for i in changes.missing.values()}
         for resource, name, address in missing:
             if address not in present and resource in snapshot.placement.by_resource:
-                yield (
-                    "device_missing",
-                    {"resource": resource, "device": name, "address": address},
-                    1,
-                )
+                gone: Record = {"resource": resource, "device": name, "address": address}
+                yield "device_missing", gone, 1
         for use in self._view.usage(devices):
             yield from _usage_samples(use)
 
@@ -131,9 +122,8 @@ def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
     yield "device_healthy", labels, device["healthy"]
     yield "device_withheld", labels, bool(device["withheld"])
     # Two cordons may reach a device with the same reason, and a series must not repeat.
-    for check, reason in dict.fromkeys(
-        (each["check"], each["reason"]) for each in device["faults"]
-    ):
+    faults = dict.fromkeys((each["check"], each["reason"]) for each in device["faults"])
+    for check, reason in faults:
         yield "device_fault", {**labels, "check": check, "reason": reason}, 1
     yield "device_shares", labels, device["shares"]
     if device["shares_in_use"] is not None:

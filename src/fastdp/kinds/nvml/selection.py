@@ -109,10 +109,8 @@ def absent(selector: Selector, members: Sequence[Member]) -> list[str]:
 def objection(member: Member, strategy: str, defaults: Defaults) -> Skip | None:
     """Why a GPU or slice that matches is still not offered."""
     gpu = member.gpu
-    if defaults.allow_ids and gpu.device_id not in defaults.allow_ids:
-        return Skip("not in --allow-ids")
-    if gpu.device_id in defaults.deny_ids:
-        return Skip("in --deny-ids")
+    if reason := defaults.objection(gpu.device_id):
+        return Skip(reason)
     if strategy == "none":
         return Skip("--mig-strategy is none") if member.slice else None
     if member.slice and strategy == "single" and not member.uniform:
