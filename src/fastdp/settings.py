@@ -44,6 +44,8 @@ class Extra(NamedTuple):
 
 @dataclass(frozen=True)
 class Resource:
+    """One name that pods can ask for."""
+
     name: str
     source: Any
     """Which devices it asks for. Its kind makes this record, and no other code reads it."""

@@ -8,14 +8,17 @@ import sys
 import traceback
 from typing import NoReturn
 
-from fastdp.model import Error
-from fastdp.runtime import logs
 from fastdp.runtime.imports import postponed
 from fastdp.runtime.supervisor import STOP_SIGNALS
-from fastdp.runtime.text import one_line
 
-# gRPC imports these for its other API, which takes 20 ms and 3 MiB.
-_UNUSED = "asyncio", "grpc.aio"
+# A daemon at rest never uses these, and they would add a quarter to its start.
+_UNUSED = (
+    *("asyncio", "grpc.aio", "csv", "shutil", "tempfile", "calendar", "ipaddress", "random"),
+    # These are for a protobuf without its C part.
+    "google.protobuf.descriptor_database",
+    "google.protobuf.internal.python_message",
+    "google.protobuf.text_encoding",
+)
 
 
 def main() -> NoReturn:
@@ -23,6 +26,10 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: os._exit(0))
     gc.disable()  # Starting up makes many objects and no garbage.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would log every closed connection.
+    with postponed(*_UNUSED):
+        from fastdp.model import Error
+        from fastdp.runtime import logs
+        from fastdp.runtime.text import one_line
     status, message = 1, ""
     try:
         _run(sys.argv[1:])

@@ -1,5 +1,6 @@
 """Starts the daemon, and brings its parts into line with each set of resources."""
 
+import time
 from collections.abc import Callable, Sequence
 
 from fastdp.daemon import plan
@@ -15,6 +16,8 @@ from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Supervisor, Worker
 from fastdp.runtime.watchdog import Watched, unwatched
 from fastdp.settings import Config, Resource
+
+_FIRST_LIST = 0.02  # Seconds that the other workers leave to the registration.
 
 
 def run(config: Config, on_started: Callable[[], None] = lambda: None) -> None:
@@ -56,6 +59,7 @@ class _Daemon:
             core.reconciler.follow_devices(files.wake)
         self._features.before_offering()
         core.servers.sync()
+        time.sleep(_FIRST_LIST)
         for name, worker in {**workers, "reconciler": core.reconciler}.items():
             core.supervisor.start(name, worker)
         if core.config.files:

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from claims import create, nodes, plug, running, slices, unschedulable, wait_until_tidy
-from harness import I915, until
+from harness import I915, run, until
 from updates import KubeletLog
 
 RENAMED = "example.com/gpu"
@@ -64,8 +64,11 @@ def test_no_upgrade_gives_a_gpu_two_owners_or_harms_a_pod(cluster):
 
         if stage in ("renamed", "back"):
             subprocess.run(["restart-kubelet"], check=True)
+            cluster.until(
+                lambda: subprocess.call(["kubectl", "exec", "throughout", "--", "true"]) == 0
+            )
         waiting = f"is withheld: it waits for default/{earlier} "
-        cluster.until(lambda waiting=waiting: waiting in cluster.in_plugin("fastdp", "status"))
+        cluster.until(lambda waiting=waiting: waiting in run("status").stdout)
         cluster.until(lambda second=second: unschedulable(cluster, second))
         assert not is_offered(cluster, owners[earlier], limits)
 
