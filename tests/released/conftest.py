@@ -1,4 +1,4 @@
-"""What release 0.1.0 made public. Additions pass these tests, and removals and changes fail.
+"""What the releases made public. Additions pass these tests, and removals and changes fail.
 
 They use only public names, so that no restructuring has a reason to edit them.
 """
