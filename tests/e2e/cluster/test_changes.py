@@ -72,9 +72,9 @@ def test_no_upgrade_gives_a_gpu_two_owners_or_harms_a_pod(cluster):
         cluster.until(lambda second=second: unschedulable(cluster, second))
         assert not is_offered(cluster, owners[earlier], limits)
 
-        gpu, ended = end(earlier), time.monotonic()
+        ended, gpu = time.monotonic(), end(earlier)
         until(lambda gpu=gpu, limits=limits: is_offered(cluster, gpu, limits), period=0.05)
-        print(f"{stage}: on offer {time.monotonic() - ended:.1f} s after its pod had gone")
+        print(f"{stage}: on offer {time.monotonic() - ended:.1f} s after its pod was told to stop")
         started(second), end(second)
         cluster.kubectl("delete", "resourceclaim", second, "--ignore-not-found")
         earlier = first
