@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -75,6 +76,13 @@ def test_another_tool_writes_the_file(node):
 def test_an_unreadable_reason_still_cordons(node):
     node.touch("/state/cordon-v1/03:00.0").write_bytes(b"\xff" * 10000)
     assert Cordons(f"{node.tree.root}/state").read()["0000:03:00.0"].reason == "cordoned"
+
+
+def test_a_reason_is_shown_in_a_locale_that_lacks_its_letters(node):
+    node.tree.plug()
+    run("cordon", "card0", "--reason", "café", *node.flags())
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert r"cordoned: caf\xe9" in run("list", *node.flags(), env=ascii_only).stdout
 
 
 def test_can_be_switched_off(node):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: os._exit(0))
     gc.disable()  # Starting up makes many objects and no garbage.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would log every closed connection.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a letter of someone's text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with postponed(*_UNUSED):
         from fastdp.model import Error
         from fastdp.runtime import logs
