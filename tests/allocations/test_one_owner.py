@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -175,16 +176,17 @@ def test_a_held_id_shows_a_real_fault(node, kubelet, gpus):
     kubelet.wait_for(A, listed({"card0-0": False}))
 
 
-def test_a_gpu_that_the_config_drops_stays_its_pods(node, kubelet, gpus):
-    flags = "--config", config(node), "--cdi", "--bypath=links"
-    daemon = node.start(*flags)
+@pytest.mark.parametrize("cdi", ["--cdi", "--nocdi"])
+def test_a_gpu_that_the_config_drops_stays_its_pods(node, kubelet, gpus, cdi):
+    flags = "--config", config(node), "--bypath=links"
+    daemon = node.start(*flags, "--cdi")
     kubelet.wait_for(A)
     reply = kubelet.run("job", A, "card0-0").containers["main"].reply
     node.configure(f"resources: {{name: {B}, drm: {{addresses: [04:00.0]}}}}")
     kubelet.wait_for(B, healthy("card1-0"))
     for spec in node.tree.root.glob("cdi/*"):  # A reboot empties that folder.
         spec.unlink()
-    change("crash", node, daemon, *flags)
+    change("crash", node, daemon, *flags, cdi)
     kubelet.wait_for(A, healthy("card0-0"))
     specs = [json.loads(each.read_text()) for each in node.tree.root.glob("cdi/*.json")]
     assert set(reply.cdi_devices) <= {
@@ -193,6 +195,9 @@ def test_a_gpu_that_the_config_drops_stays_its_pods(node, kubelet, gpus):
     assert len(os.listdir(reply.mounts[0].host_path)) == 2
     (other,) = status(node)["other_holders"]
     assert (other["name"], other["pods"][0]["pod"]) == ("card0", "job")
+    node.tree.unplug(gpus[0])
+    kubelet.wait_for(A, listed({"card0-0": False}))
+    assert "card0 is in no resource, and is unhealthy" in run("status", *node.flags()).stdout
 
 
 def test_cards_in_two_resources_swap_numbers(node, kubelet, gpus):
@@ -444,3 +449,106 @@ def test_two_daemons_with_their_own_gpus_leave_each_other_alone(node, kubelet, g
     assert {d["name"]: len(d["pods"]) for d in status(node)["devices"]} == {"card0": 1, "card1": 0}
     assert (status(node)["other_holders"], len(node.sockets())) == ([], 2)
     assert (kubelet.healthy(A), kubelet.wait_for(B).healthy) == (["card0-0"], ["card1-0"])
+
+
+def test_a_failed_reading_keeps_an_init_containers_share(node, kubelet, gpus):
+    node.start("--config", config(node))
+    kubelet.wait_for(A), kubelet.run("job", A, "card0-0", containers=["init"])
+    config(node, shares=4)
+    kubelet.wait_for(A, healthy("card0-0", *ids("card1", 4)))
+    kubelet.keeps_checkpoint = False
+    kubelet.checkpoint.write_text("{}")
+    assert [pod["share"] for pod in status(node)["devices"][0]["pods"]] == [1]
+    assert waits_for(node).keys() == {"card0"}
+
+
+def test_a_gpu_that_returns_with_other_numbers_has_left_its_pod(node, kubelet):
+    gpu = node.tree.plug()
+    node.start("--shared-dev-num=2")
+    kubelet.wait_for(I915), kubelet.run("job", I915, "card0-0")
+    node.tree.unplug(gpu)
+    kubelet.wait_for(I915, lambda devices: not devices.healthy)
+    node.tree.plug(gpu.address, card=1, render=129)
+    kubelet.wait_for(I915, healthy(*ids("card1", 2)))
+    assert [each["pods"][0]["pod"] for each in status(node)["other_holders"]] == ["job"]
+
+
+def test_a_dead_gpu_whose_node_stays_is_not_healthy_after_a_restart(node, kubelet, nvidia):
+    gpu, other = nvidia.plug(), nvidia.plug()
+    daemon = node.start(*SERVE)
+    kubelet.wait_for(GPU, healthy(gpu.uuid, other.uuid)), kubelet.run("job", GPU, gpu.uuid)
+    until(lambda: any("job" in p.read_text() for p in node.tree.root.glob("state/alloc*/*.json")))
+    nvidia.unbind(gpu)
+    daemon.stop()
+    start_ready(node, *SERVE), status(node)
+    assert kubelet.wait_for(GPU).healthy == [other.uuid]
+
+
+def test_the_vfs_of_a_held_pf_wait_for_its_pod(node, kubelet):
+    pf = node.tree.plug(vfs=0)
+    node.start()
+    kubelet.wait_for(I915), kubelet.run("job", I915, "card0-0")
+    node.tree.plug("0000:03:00.1", pf=pf)
+    until(lambda: waits_for(node) == {"card1": ["job"]})
+    assert not any("card1-0" in each.health for each in kubelet.lists(I915))
+    kubelet.end("job")
+    kubelet.wait_for(I915, healthy("card1-0"))
+
+
+def test_a_path_that_was_shared_stays_so_when_the_holders_resource_goes(node, kubelet):
+    def configure(*names):
+        entry = "{{name: {}, groups: {{count: 2, paths: {{path: /dev/kvm}}}}}}"
+        return node.configure(f"resources: [{', '.join(map(entry.format, names))}]")
+
+    node.touch("/dev/kvm")
+    daemon = node.start("--config", configure(A, B))
+    kubelet.wait_for(A), kubelet.wait_for(B), kubelet.run("job", A)
+    configure(B)
+    daemon.wait_for_log("applied")
+    assert (waits_for(node), len(kubelet.free(B))) == ({}, 2)
+
+
+def test_an_earlier_name_is_served_although_our_own_record_is_gone(node, kubelet, gpus):
+    daemon = node.start("--config", config(node))
+    kubelet.wait_for(A), kubelet.run("job", A, "card0-0")
+    daemon.stop()
+    shutil.rmtree(node.tree.root / "state")
+    start_ready(node, "--config", config(node, B))
+    kubelet.wait_for(A, healthy("card0-0")), kubelet.wait_for(B, healthy("card1-0"))
+
+
+def test_an_earlier_driver_stays_for_a_claim_that_it_refused(node, kubelet, api, gpus):
+    daemon = start_ready(node, "--dra", *api.flags)
+    kubelet.run_claim("job", api.allocate("job", FIRST))
+    daemon.stop()
+    start_ready(node).wait_for_log("gpu.intel.com: registered")
+    late = api.allocate("late", SECOND)
+    assert kubelet.wait_for_driver("gpu.intel.com").prepare(late)[late.uid].error
+    kubelet.end("job")
+    kubelet.wait_for(I915, healthy("card0-0", "card1-0"))
+    assert not kubelet.wait_for_driver("gpu.intel.com").unprepare(late)[late.uid].error
+    until(lambda: status(node) and not kubelet.drivers("gpu.intel.com"))
+
+
+def test_a_claim_whose_gpu_the_config_drops_gets_its_spec_after_a_reboot(node, kubelet, api, gpus):
+    flags = "--dra", *api.flags, "--config", config(node, I915)
+    daemon = start_ready(node, *flags)
+    kubelet.run_claim("job", api.allocate("job", FIRST))
+    daemon.stop()
+    shutil.rmtree(node.tree.root / "cdi")
+    node.configure(f"resources: {{name: {I915}, drm: {{addresses: [04:00.0]}}}}")
+    start_ready(node, *flags)
+    (spec,) = node.tree.root.glob("cdi/*job-uid.json")
+    (device,) = json.loads(spec.read_text())["devices"]
+    nodes = [each["hostPath"] for each in device["containerEdits"]["deviceNodes"]]
+    assert nodes == list(map(str, gpus[0].nodes))
+
+
+def test_a_new_gpu_that_two_daemons_select_ends_up_with_the_older(node, kubelet):
+    for name in (A, B):
+        path = node.touch(f"/{name}.yaml")
+        path.write_text(f"resources: {{name: {name}, drm: }}")
+        newer = start_ready(node, "--config", path, "--allocation-check-period=60m")
+    node.tree.plug()
+    newer.wait_for_log("another instance of fastdp offers it")
+    until(lambda: (kubelet.healthy(A), kubelet.healthy(B)) == (["card0-0"], []))

@@ -21,7 +21,7 @@ class Editor:
     """Thread-safe."""
 
     def __init__(self, config: Config, snapshot: Callable[[], Snapshot]) -> None:
-        self._cdi, self._snapshot = config.cdi, snapshot
+        self._cdi, self._spec_config, self._snapshot = config.cdi, config.specs, snapshot
         self._keeps_links = config.bypath == "links"
         self._specs: dict[str, CdiSpec] = {}  # By resource.
 
@@ -35,7 +35,7 @@ class Editor:
         if not items:
             return ContainerEdits()
         edits, first = _of_devices(items), items[0]
-        spec = self.spec(first.resource.name) if first.kind.is_hardware else None
+        spec = self.spec(first.resource.name) if self._cdi and first.kind.is_hardware else None
         return _complete(spec.edits(items, edits) if spec and spec.sync() else edits, first, items)
 
     def for_claim(self, item: Item, together: Sequence[Item]) -> ContainerEdits:
@@ -46,13 +46,12 @@ class Editor:
         """Whether its edits mount files that are removed once nothing uses them."""
         return self._keeps_links and isinstance(item.kind, KeepsFiles)
 
-    def spec(self, resource: str) -> "CdiSpec | None":
-        """None without --cdi."""
-        if self._cdi and resource not in self._specs:
+    def spec(self, resource: str) -> "CdiSpec":
+        if resource not in self._specs:
             from fastdp.allocations.cdi import CdiSpec
 
-            self._specs.setdefault(resource, CdiSpec(resource, self._snapshot, self._cdi))
-        return self._specs.get(resource)
+            self._specs.setdefault(resource, CdiSpec(resource, self._snapshot, self._spec_config))
+        return self._specs[resource]
 
     def pre_start(self, resource: Resource, items: Sequence[Item]) -> None:
         """Runs a library user's hook, if the resource has one. Raises Refused if that fails."""

@@ -67,7 +67,7 @@ class Gate:
                 for each in ids:
                     item = known.get(each)
                     if not item:
-                        raise Refused("unknown", f"unknown device ID {each!r}")
+                        raise _unknown(plugin, each, snapshot)
                     _check(holder, each, item, snapshot)
                     found[item.unit.key] = item
                 items = snapshot.placement.in_order(found.values())
@@ -93,6 +93,12 @@ class Gate:
         return len(self._grants) < len(earlier)
 
 
+def _unknown(plugin: str, name: str, snapshot: Snapshot) -> Refused:
+    if any(row.is_held and name in row.ids for row in snapshot.lists.get(plugin, ())):
+        return Refused("withheld", f"{name} is withheld: it was listed only for its last holder")
+    return Refused("unknown", f"unknown device ID {name!r}")
+
+
 def _check(asker: Holder, name: str, item: Item, snapshot: Snapshot) -> None:
     faults, share = snapshot.faults.get(item.unit.key), asker.share
     # An administrator may look at a GPU that is ailing or in use.
@@ -112,7 +118,7 @@ def _check(asker: Holder, name: str, item: Item, snapshot: Snapshot) -> None:
 
 def _rival(share: Share, name: str, other: Allocation) -> Share | None:
     its = other.holder.share
-    if not (its and its.part and other.holder.key and name in other.ids):
+    if not (its and its.part and other.is_recorded and name in other.ids):
         return None
     return None if its.uid in ("", share.uid) or (share.is_shared and its.is_shared) else its
 

@@ -31,6 +31,7 @@ class Reading(NamedTuple):
     pods_problem: str | None = "it has not been asked yet"  # With one, it may have ended pods.
     peers: Peers = Peers()
     is_first: bool = False
+    has_asked: bool = False  # Otherwise it took only files, and may lack the names of new pods.
     resized: Set[str] = frozenset()  # The keys of holders whose IDs have since changed in worth.
 
 

@@ -18,7 +18,7 @@ from fastdp.parsing.names import slug
 _Content = tuple[list[Terms], list[Allocation]]
 
 
-class Record:
+class AllocationFiles:
     def __init__(self, state_dir: str, writer: statefile.Writer) -> None:
         self._state_dir, self._writer = state_dir, writer
         self._folder = os.path.join(state_dir, "allocations-v1")
@@ -60,8 +60,8 @@ class Record:
             if terms.plugin in contents and not reservation.is_elsewhere:
                 contents[terms.plugin][0].append(terms)
         for each in snapshot.every_allocation():
-            is_recorded = each.terms == each.holder.terms  # A claim's record has its first terms.
-            if each.terms.plugin in contents and each.holder.key and not is_recorded:
+            is_in_claim = each.terms == each.holder.terms  # A claim's record has its first terms.
+            if each.terms.plugin in contents and each.is_recorded and not is_in_claim:
                 contents[each.terms.plugin][1].append(each)
         for plugin, content in contents.items():
             if content != self._saved.get(plugin):

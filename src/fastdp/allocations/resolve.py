@@ -75,6 +75,9 @@ class Resolver:
                 yield from self._infer(holder, set(own))
 
     def _infer(self, holder: Holder, ids: Set[str]) -> Iterator[Allocation]:
+        words = {*ids, *(_SHARE_NUMBER.sub("", each) for each in ids), holder.plugin}
+        if self._placement.names.isdisjoint(words | holder.mentions):
+            return  # This is what most pods of other plugins cost, in every plan.
         found = self._by_ids(holder, ids) or self._by_reply(holder, ids)
         # Since the reply was made, its nodes may have passed to GPUs that its IDs do not name.
         named = {node for key in found for node in self._entry(key).unit.nodes}
@@ -84,9 +87,7 @@ class Resolver:
             terms = self._terms(holder, entry, self._siblings(holder, entry, own))
             if entry.kind.is_hardware and terms.nodes:
                 terms = terms._replace(nodes=terms.nodes | strays)
-            yield Allocation(
-                holder, terms, tuple(sorted(own)), is_ours=bool(holder.share and holder.share.uid)
-            )
+            yield Allocation(holder, terms, tuple(sorted(own)), _is_signed(holder))
 
     def _by_ids(self, holder: Holder, ids: Set[str]) -> dict[str, Set[str]]:
         """The IDs that name each unit, by its key. The holder's own resource has the first pick."""
@@ -133,8 +134,9 @@ class Resolver:
         if self._lists is not None and not is_driver(holder.plugin):
             listed = self._listed(holder.plugin).get(entry.unit.key, frozenset())
             return listed if ids <= listed else listed | ids
-        is_current = isinstance(entry, Item) and entry.terms.plugin == holder.plugin
-        return set(entry.ids) | ids if is_current and isinstance(entry, Item) else ids
+        if isinstance(entry, Item) and entry.terms.plugin == holder.plugin:
+            return set(entry.ids) | ids
+        return ids
 
     def _find_listed(self, resource: str) -> dict[str, frozenset[str]]:
         found = self._by_ids(Holder("", resource, ()), set((self._lists or {}).get(resource, ())))
@@ -146,6 +148,7 @@ class Resolver:
             terms = entry.terms
         else:
             terms = Terms("", "", "", unit.name, unit.key, 1, parts_of(unit), frozenset(unit.nodes))
+            terms = terms._replace(kind=entry.kind.name)
         if holder.share:
             its_naming = naming(plugin, unit, ids, shareable=holder.share.is_shared)
             return terms._replace(plugin=plugin, naming=its_naming, shares=len(ids))
@@ -154,3 +157,9 @@ class Resolver:
 
     def _entry(self, key: str) -> Entry:
         return self._placement.by_key[key]
+
+
+def _is_signed(holder: Holder) -> bool:
+    """Whether its record or its reply shows that fastdp served it."""
+    has_record = bool(holder.share and holder.share.uid)
+    return has_record or any(each.startswith(("FASTDP_", "fastdp/")) for each in holder.mentions)

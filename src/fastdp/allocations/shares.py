@@ -64,9 +64,9 @@ def _distinct(allocations: Iterable[Allocation]) -> Iterable[tuple[float, int | 
     """Parts and their memory. Containers of one pod may have the same ID or claim."""
     found: dict[object, tuple[float, int | None]] = {}
     for each in allocations:
-        if (share := each.holder.share) and each.holder.key:
+        if (share := each.holder.share) and each.is_recorded:
             found[each.holder.key] = each.part, share.memory
-        elif each.holder.key:
+        elif each.is_recorded:
             found |= {(each.terms.naming, one): (1 / each.terms.shares, None) for one in each.ids}
     return found.values()
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from fastdp.allocations.reading import Reading
 from fastdp.inventory.kind import Item
-from fastdp.inventory.placement import Placement
+from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Listed, Reservation, Snapshot, Wait
 from fastdp.inventory.terms import Allocation, Terms, is_driver
 from fastdp.inventory.unit import Part
@@ -31,7 +31,9 @@ def conflicts(terms: Terms, placement: Placement) -> list[Item]:
         piece = part.piece if part in placement.parts else ""
         for item, its_piece in placement.by_part.get(part.name, ()):
             is_apart = piece and its_piece and piece != its_piece
-            if not (is_apart or item is same or (part, terms.resource) in item.unit.shared):
+            was_shared = (part.name, item.resource.name) in terms.shared
+            is_shared = was_shared or (part.name, terms.resource) in item.terms.shared
+            if not (is_apart or is_shared or item is same):
                 found[item.unit.key] = item
     return list(found.values())
 
@@ -57,16 +59,27 @@ def withhold(
 
 def _blocked_by(allocation: Allocation, placement: Placement) -> set[str]:
     terms = allocation.terms
+    if has_lost_its_gpu(allocation, placement):
+        terms = terms._replace(parts=frozenset())
     items = conflicts(terms, placement)
     if terms.naming not in placement.by_naming:  # Its IDs may have passed to other hardware.
         items += filter(None, map(placement.by_id(terms.plugin).get, allocation.ids))
+    if terms.parts and isinstance(placement.by_key.get(terms.key), Skipped):  # A PF has got VFs.
+        items += (i for i in placement.items if i.kind.is_hardware and terms.key in i.unit.on)
     return {item.unit.key for item in items if allocation.part}
+
+
+def has_lost_its_gpu(allocation: Allocation, placement: Placement) -> bool:
+    """Whether its IDs name a card, and that GPU has returned with none of the same nodes."""
+    terms, entry = allocation.terms, placement.by_key.get(allocation.terms.key)
+    is_by_card = terms.nodes and not terms.is_dra and allocation.ids[0].startswith(terms.device)
+    return bool(is_by_card and entry and terms.nodes.isdisjoint(entry.unit.nodes))
 
 
 def _wait(
     allocations: Sequence[Allocation], reserved: Mapping[Terms, Reservation], reading: Reading
 ) -> Wait:
-    holders = sorted({_describe(each) for each in allocations if each.holder.key})
+    holders = sorted({_describe(each) for each in allocations if each.is_recorded})
     elsewhere = sorted({terms.plugin for terms, each in reserved.items() if each.is_elsewhere})
     reasons = []
     if holders:
@@ -77,11 +90,11 @@ def _wait(
     if reading.checkpoint_problem and not all(each.is_dra for each in reserved):
         reasons.append(f"a pod may have it on its earlier terms: {reading.checkpoint_problem}")
     elif reading.pods_problem and any(
-        each.holder.key and not each.terms.is_dra for each in allocations
+        each.is_recorded and not each.terms.is_dra for each in allocations
     ):
         reasons.append(f"the kubelet does not say which pods have ended: {reading.pods_problem}")
     reason = "; ".join(reasons) or "a pod may have got it just now, on its earlier terms"
-    return Wait(reason, allocations, reserved, is_brief=not reasons or reading.is_first)
+    return Wait(reason, allocations, reserved, is_brief=not reasons or not reading.has_asked)
 
 
 def _describe(allocation: Allocation) -> str:
@@ -126,10 +139,12 @@ def _kept_under(allocation: Allocation, snapshot: Snapshot, existing: Set[str]) 
     if terms.naming in placement.by_naming:
         is_cordoned = any(each.check == "cordon" for each in snapshot.faults.get(terms.key, ()))
         return terms.key if is_cordoned or terms.key in snapshot.withheld else None
-    if terms.key in placement.by_key:
+    if terms.key in placement.by_key and not has_lost_its_gpu(allocation, placement):
         return terms.key
     if keys := _blocked_by(allocation, placement):
         return min(keys)
+    if any(kind.is_hardware and kind.name == terms.kind for kind, _ in placement.found):
+        return None
     # No scan covers it now. Either the config has dropped it, or it is gone.
     paths = paths_of(terms)
     is_there = paths <= existing if paths else terms.plugin not in placement.plugins

@@ -93,6 +93,8 @@ def _describe(state: Record) -> str:
     parts.append(table([headings, *map(_device, devices)]) if devices else "No devices.")
     for device in (each for each in devices if each.get("withheld")):
         parts.append(one_line(f"{device['name']} is withheld: {device['withheld']['reason']}."))
+    for name, fault in ((d["name"], f) for d in _other_holders(state) for f in d["faults"]):
+        parts.append(one_line(f"{name} is in no resource, and is unhealthy: {fault['reason']}."))
     if pods := _pods(held, state["usage"]):
         heads = "POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "LIMIT", "ENFORCED", "NOTE"
         parts.append(table([heads, *pods]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fastdp.allocations.edits import Editor
 from fastdp.allocations.gate import SETTLE
 from fastdp.allocations.prepared import PreparedClaims
-from fastdp.allocations.record import Record
+from fastdp.allocations.record import AllocationFiles
 from fastdp.allocations.state import NodeState
 from fastdp.daemon.health import Health
 from fastdp.daemon.reconciler import Reconciler
@@ -34,7 +34,7 @@ class Core:
         self.config, self.supervisor, self.kinds = config, supervisor, Kinds(config)
         self.counters, self.writer = Counters(), supervisor.start("state", statefile.Writer())
         self.reader = Periodic("find out who holds what", self._read, config.check_period, _BATCH)
-        record = Record(config.state_dir, self.writer)
+        record = AllocationFiles(config.state_dir, self.writer)
         with unwatched():
             remembered = record.load(until=time.monotonic() + SETTLE)
         self.reconciler = reconciler = Reconciler(
@@ -63,6 +63,7 @@ class Core:
         self.changes = ChangeLog(self.counters)
         for follower in (self.changes.note, record.save, self._hurry):
             reconciler.follow(follower)
+        reconciler.follow_devices(self.reader.wake)  # Another instance may have a new GPU too.
 
     def refreshed(self) -> Snapshot:
         """The snapshot, after a new look at who holds what. It may wait for the kubelet."""

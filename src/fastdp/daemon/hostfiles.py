@@ -11,6 +11,7 @@ from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.inventory.capabilities import KeepsFiles
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Error, is_lost
+from fastdp.parsing.names import slug
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.watchdog import unwatched
 
@@ -46,8 +47,10 @@ class HostFiles:
             raise failures[0]
 
     def _keep(self, snapshot: Snapshot, resource: str, plugin: str, drops: bool) -> None:
-        spec = self._core.state.editor.spec(resource) if resource == plugin else None
-        is_written = not spec or spec.sync()
+        has_spec = self._core.config.cdi or resource in held_through_cdi(snapshot)
+        is_written = (
+            resource != plugin or not has_spec or self._core.state.editor.spec(resource).sync()
+        )
         for kind, units in snapshot.placement.found:
             if isinstance(kind, KeepsFiles):
                 present = [unit for unit in units if not is_lost(snapshot.faults.get(unit.key, ()))]
@@ -56,3 +59,9 @@ class HostFiles:
                     kind.drop_files(resource, self._core.records.mounted)
         if not is_written:
             raise Error(f"the CDI spec of {resource} is not written")
+
+
+def held_through_cdi(snapshot: Snapshot) -> set[str]:
+    """The resources with a pod whose reply names our spec, although --cdi may be off by now."""
+    holders = (each.holder for each in snapshot.every_allocation())
+    return {h.plugin for h in holders if f"fastdp/gpu-{slug(h.plugin)}" in h.mentions}

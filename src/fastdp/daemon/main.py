@@ -7,7 +7,7 @@ from fastdp.daemon import plan
 from fastdp.daemon.advice import advisor
 from fastdp.daemon.core import Core
 from fastdp.daemon.features import Features
-from fastdp.daemon.hostfiles import HostFiles
+from fastdp.daemon.hostfiles import HostFiles, held_through_cdi
 from fastdp.daemon.servers import Server
 from fastdp.daemon.sources import Sources
 from fastdp.deviceplugin.server import ResourceServer
@@ -54,7 +54,8 @@ class _Daemon:
         core.reconciler.follow(servers.wake)
         core.reconciler.follow_devices(advice.wake)
         core.servers.make()  # Each one knows whether another instance owns its files.
-        if core.config.cdi or core.config.bypath == "links":
+        has_specs = core.config.cdi or held_through_cdi(core.snapshot())
+        if has_specs or core.config.bypath == "links":
             workers["files"] = files = HostFiles(core).worker
             core.reconciler.follow_devices(files.wake)
         self._features.before_offering()
@@ -78,7 +79,7 @@ class _Daemon:
         )
         core.health.prepare(resources)
         with unwatched():  # The first plan must know of every holder, and of other instances.
-            core.records.refresh()
+            core.records.refresh(ask=False)
         core.reconciler.configure(resources, [source for source, _ in sources.values()])
         self._sources.switch_to(sources)
 

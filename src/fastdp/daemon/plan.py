@@ -57,7 +57,8 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
             reservations[item.terms] = Reservation(math.inf)
     by_key = defaultdict(list)
     for each in allocations:
-        by_key[each.terms.key].append(each)
+        is_adrift = withhold.has_lost_its_gpu(each, placement)
+        by_key[each.terms.device if is_adrift else each.terms.key].append(each)
     snapshot = Snapshot(
         placement,
         allocations=dict(by_key),

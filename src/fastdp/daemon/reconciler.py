@@ -92,7 +92,8 @@ class Reconciler:
                 self.streams.send_loss(plugin, key)
             source.mark_lost(key, reason)
             if is_active and key in source.scan.lost:
-                self._publish_faults("scan", {**self._snapshot.causes["scan"], **source.scan.lost})
+                earlier = self._snapshot.causes.get("scan", {})
+                self._publish_faults("scan", {**earlier, **source.scan.lost})
             elif is_active:
                 self._note()
                 self._settle()

@@ -18,6 +18,9 @@ class Server(Protocol):
 
     def close(self) -> None: ...
 
+    def is_needed(self) -> bool:
+        """Whether a pod that holds nothing still needs it in order to end."""
+
     def unready(self) -> str | None:
         """Why pods cannot have its devices yet."""
 
@@ -33,9 +36,10 @@ class Servers:
     def make(self) -> list[str]:
         """Makes the servers that are wanted, opens none, and returns their names. Raises Error."""
         snapshot = self._snapshot()
-        # A pod whose claim was refused still needs its Unprepare, so our own drivers never close.
+        # An earlier instance may have refused a claim, so a configured driver never closes.
         self._lasting |= snapshot.drivers & snapshot.placement.plugins.keys()
-        wanted = [*snapshot.lists, *sorted(snapshot.drivers | self._lasting)]
+        needed = {name for name, server in self._servers.items() if server.is_needed()}
+        wanted = [*snapshot.lists, *sorted(snapshot.drivers | self._lasting | needed)]
         new = {name: self._make(name) for name in wanted if name not in self._servers}
         self._servers = {**self._servers, **new}
         return wanted

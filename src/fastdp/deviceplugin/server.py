@@ -66,6 +66,9 @@ class ResourceServer:
         time.sleep(_LAST_LIST * self.endpoint.is_serving)
         self._supervisor.stop(self.endpoint)
 
+    def is_needed(self) -> bool:
+        return False
+
     def unready(self) -> str | None:
         """The other instance stops only once this one is ready, so waiting for it must count."""
         return None if self._obstacle() else self.endpoint.unready()

@@ -74,10 +74,11 @@ class Driver:
         link = Handshake(watcher.wake, exclusive=lambda: active.exclusive)
         # One socket does for both: an empty endpoint means the registration socket itself.
         info = PluginInfo(type="DRAPlugin", name=name, supported_versions=VERSIONS)
+        self._plugin = DraPlugin(name, node, state, self._preparer, link)
         try:
             self.endpoint = Endpoint(
                 name,
-                DraPlugin(name, node, state, self._preparer, link).handlers,
+                self._plugin.handlers,
                 state,
                 registration=AwaitWatcher(config.kubelet.registry, info, link),
                 link=link,
@@ -117,6 +118,9 @@ class Driver:
         self._supervisor.stop(self.endpoint)
         for worker in self._workers:
             self._supervisor.stop(worker, wait=False)  # A watch ends only with its next event.
+
+    def is_needed(self) -> bool:
+        return bool(self._plugin.asked_for)
 
     def changed(self, _: object) -> None:
         self._specs.wake()

@@ -17,7 +17,7 @@ from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.abandoned import has_moved
 from fastdp.dra.describe import quantity
-from fastdp.dra.reservations import Pods, Reservations, pods_of
+from fastdp.dra.reservations import Pods, Reservations, reserved_for
 from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Specs
 from fastdp.inventory.kind import Item
@@ -227,7 +227,7 @@ class Preparer:
             raise Error("the claim is not allocated")
         results = allocation.get("devices", {}).get("results", ())
         ours = (_allotment(each) for each in results if each["driver"] == self._driver)
-        return Claim(uid, namespace, name, tuple(ours), pods_of(found))
+        return Claim(uid, namespace, name, tuple(ours), reserved_for(found))
 
     def _get_claim(self, namespace: str, name: str, call: Call) -> Json:
         """Retries while the call has time, since the kubelet's own retry takes a minute or more."""

@@ -35,7 +35,7 @@ class Reservations:
 
     def before_preparing(self, namespace: str, new: Json) -> None:
         """Looks at the claims that the new claim's pod may have joined."""
-        deadline, pods = monotonic() + _BUDGET, pods_of(new)
+        deadline, pods = monotonic() + _BUDGET, reserved_for(new)
         others = (claim for claim in self._prepared() if claim.namespace == namespace)
         joinable = [claim for claim in others if claim.uid not in self._from_templates]
         if len(pods) < len(joinable):
@@ -89,7 +89,7 @@ class Reservations:
                 raise
             return claim.pods
         self._note_owner(found)
-        return pods_of(found) if found["metadata"]["uid"] == claim.uid else claim.pods
+        return reserved_for(found) if found["metadata"]["uid"] == claim.uid else claim.pods
 
     def _note_owner(self, claim: Json) -> None:
         if any(each.get("kind") == "Pod" for each in claim["metadata"].get("ownerReferences", ())):
@@ -102,7 +102,7 @@ def _time_left(deadline: float) -> float:
     return min(left, 10)
 
 
-def pods_of(claim: Json) -> Pods:
+def reserved_for(claim: Json) -> Pods:
     users = claim.get("status", {}).get("reservedFor", ())
     pods = (user for user in users if user.get("resource") == "pods" and "uid" in user)
     return tuple(sorted((pod["uid"], pod["name"]) for pod in pods))

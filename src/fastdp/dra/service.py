@@ -34,6 +34,7 @@ class DraPlugin:
     ) -> None:
         self._driver, self._node, self._state = driver, node, state
         self._preparer, self._link = preparer, link
+        self.asked_for: set[str] = set()  # The kubelet unprepares these UIDs, even if refused.
         plugin = pb.DESCRIPTOR.services_by_name["DRAPlugin"]
         health = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
         self.handlers = [
@@ -53,6 +54,7 @@ class DraPlugin:
         for asked in request.claims:
             answer = reply.claims.get_or_create(asked.uid)
             answer.Clear()
+            self.asked_for.add(asked.uid)
             try:
                 self._preparer.forget_if_moved(asked.uid)
                 claim = self._preparer.prepare(asked.uid, asked.namespace, asked.name, context)
@@ -78,6 +80,7 @@ class DraPlugin:
             answer = reply.claims.get_or_create(asked.uid)
             try:
                 self._preparer.unprepare(asked.uid)
+                self.asked_for.discard(asked.uid)
             except Error as error:
                 answer.error = _failure("unprepare", asked, error)
         return reply

@@ -159,7 +159,7 @@ def _by_pod(
 
 def _pods(allocation: Allocation) -> list[tuple[str, Pod]]:
     """Those of a prepared claim, each with its UID."""
-    share = allocation.holder.key and allocation.holder.share
+    share = allocation.is_recorded and allocation.holder.share
     return [(uid, Pod(share.namespace, name)) for uid, name in share.pods] if share else []
 
 

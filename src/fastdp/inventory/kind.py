@@ -47,6 +47,8 @@ class Item(NamedTuple):
             nodes=frozenset(unit.nodes if kind.is_hardware and device.nodes else ()),
             numa_node=device.numa_node,
             boot_id=boot_id(config.host) if dra else "",
+            kind=kind.name,
+            shared=frozenset((part.name, other) for part, other in unit.shared),
         )
         return cls(unit, kind, resource, device, ids, terms)
 

@@ -85,6 +85,13 @@ class Placement:
         return dict(found)
 
     @cached_property
+    def names(self) -> set[str | None]:
+        """Every name of a plugin, a resource, a unit or its nodes."""
+        names: set[str | None] = {*self.plugins, *self.by_resource, *self.reach}
+        names.update(node.rpartition("/")[0] for node in self.by_node)
+        return names.union(*((e.unit.name, e.unit.hardware.dra_name) for e in self.entries))
+
+    @cached_property
     def parts(self) -> set[Part]:
         return {part for entry in self.entries for part in entry.unit.occupies}
 

@@ -24,13 +24,17 @@ class Terms(NamedTuple):
     """The GPU nodes that a container gets. After a driver reload they may be another GPU's."""
     numa_node: int | None = None
     boot_id: str = ""
+    kind: str = ""
+    shared: frozenset[tuple[str, str]] = frozenset()
+    """The parts that it was meant to share, each with the name of the other resource."""
 
     @property
     def is_dra(self) -> bool:
         return is_driver(self.plugin)
 
     def encode(self) -> dict[str, object]:
-        return self._asdict() | {"parts": sorted(self.parts), "nodes": sorted(self.nodes)}
+        fields = self._asdict().items()
+        return {key: sorted(v) if isinstance(v, frozenset) else v for key, v in fields}
 
     @classmethod
     def decode(cls, record: Any) -> "Terms":
@@ -47,6 +51,8 @@ class Terms(NamedTuple):
                 nodes=frozenset(map(str, record["nodes"])),
                 numa_node=None if record["numa_node"] is None else int(record["numa_node"]),
                 boot_id=str(record["boot_id"]),
+                kind=str(record["kind"]),
+                shared=frozenset((str(part), str(other)) for part, other in record["shared"]),
             )
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(record) from error
@@ -114,6 +120,11 @@ class Allocation(NamedTuple):
     terms: Terms
     ids: tuple[str, ...]
     is_ours: bool = True  # False if another vendor's plugin made it, under a name that we lack.
+
+    @property
+    def is_recorded(self) -> bool:
+        """False for a grant that no record shows yet."""
+        return bool(self.holder.key)
 
     @property
     def part(self) -> float:

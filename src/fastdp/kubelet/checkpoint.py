@@ -47,6 +47,7 @@ def _holder(entry: dict[str, Any], host: Host) -> Holder:
     reply = pb.ContainerAllocateResponse.FromString(binascii.a2b_base64(entry["AllocResp"] or ""))
     paths = [each.host_path for each in reply.devices] + [each.host_path for each in reply.mounts]
     texts = [
+        *reply.envs,
         *reply.envs.values(),
         *reply.annotations.values(),
         *(d.name for d in reply.cdi_devices),

@@ -11,7 +11,7 @@ import grpc
 from fastdp.allocations.reading import DraDevice
 from fastdp.api import rpc
 from fastdp.inventory.terms import Holder
-from fastdp.model import Container, Error
+from fastdp.model import Container, Error, Pod
 
 _TIMEOUT = 4.0  # A command may be waiting for the answer.
 
@@ -19,7 +19,7 @@ _TIMEOUT = 4.0  # A command may be waiting for the answer.
 class Pods(NamedTuple):
     holders: list[Holder]
     claim_users: dict[DraDevice, list[Container]]
-    is_empty: bool  # It has no pod at all, not even one without devices.
+    names: set[Pod]  # Those without devices too.
 
 
 def read(kubelet_root: str) -> Pods:
@@ -35,7 +35,7 @@ def read(kubelet_root: str) -> Pods:
             )
     except grpc.RpcError as error:
         raise Error(f"{path}: {error.code().name}") from None
-    pods = Pods([], {}, is_empty=not reply.pod_resources)
+    pods = Pods([], {}, {Pod(each.namespace, each.name) for each in reply.pod_resources})
     for pod in reply.pod_resources:
         for container in pod.containers:
             who, ids = Container(pod.namespace, pod.name, container.name), dict[str, set[str]]()

@@ -37,27 +37,31 @@ class Records:
         self._last, self._named = Reading(holders=remembered), False
         self._lock = threading.Lock()  # An older reading must not replace a newer one.
 
-    def refresh(self, *, insist: bool = False) -> None:
-        """The first reading takes only files, so that the start never waits for the kubelet.
+    def refresh(self, *, ask: bool = True, insist: bool = False) -> None:
+        """Without `ask`, it takes only the kubelet's files, and waits for no call or state disk.
 
         With `insist`, it looks for ended pods even if the kubelet does not list its pods.
         """
+        began, pods, problem, kubelet = time.monotonic(), None, None, self._kubelet
+        if ask or self._last.began < 0:
+            recorded = set(map(dra_device, self._claims.refresh().holders))
+        try:
+            pods = podresources.read(kubelet.root) if ask else None
+        except Error as error:
+            problem = str(error)
         with self._lock:
-            last, kubelet = self._last, self._kubelet
-            reading = last._replace(began=time.monotonic(), is_first=last.began < 0)
+            reading = self._last._replace(began=began, is_first=self._last.began < 0, has_asked=ask)
+            if ask:
+                reading = reading._replace(pods_problem=problem)
+            # A starting kubelet lists no pod, and nothing else would show those claims.
+            if pods and (pods.names or not reading.unrecorded):
+                users = pods.claim_users
+                reading = reading._replace(claim_users=users, unrecorded=users.keys() - recorded)
             with contextlib.suppress(OSError):
                 others = peers.offers([kubelet.device_plugin_path, kubelet.registry])
                 reading = reading._replace(peers=others)
-            recorded = set(map(dra_device, self._claims.refresh().holders))
-            pods = None
-            try:
-                if not reading.is_first:
-                    pods = podresources.read(kubelet.root)
-                    reading = self._with_claim_users(reading, pods, recorded)
-            except Error as error:
-                reading = reading._replace(pods_problem=str(error))
             reading = self._with_holders(reading, pods, insist=insist)
-            if pods and not (pods.is_empty or self._named):
+            if pods and pods.names and not self._named:
                 self._named = True
                 reading = reading._replace(resized=self._resized(reading.holders))
             self._last = reading
@@ -70,16 +74,6 @@ class Records:
             holders = checkpoint.read(path, self._host).holders
         return self._claims.mounts().union(*(each.mentions for each in holders))
 
-    def _with_claim_users(
-        self, reading: Reading, pods: podresources.Pods, recorded: Set[object]
-    ) -> Reading:
-        if pods.is_empty and reading.unrecorded:  # Nothing else would show those claims.
-            return reading._replace(pods_problem=None)
-        unrecorded = pods.claim_users.keys() - recorded
-        return reading._replace(
-            claim_users=pods.claim_users, unrecorded=unrecorded, pods_problem=None
-        )
-
     def _with_holders(
         self, reading: Reading, pods: podresources.Pods | None, *, insist: bool
     ) -> Reading:
@@ -90,11 +84,10 @@ class Records:
             if (pods or insist) and _may_have_ended(found.holders, listed) and self._rewrite():
                 found = checkpoint.read(path, self._host)
         except (Error, OSError) as error:
-            holders = (
-                reading.holders
-                if not pods or pods.is_empty
-                else _merge([], listed, reading.holders)
-            )
+            holders = reading.holders
+            if pods and pods.names:
+                kept = [h for h in holders if not (podresources.is_its(h) or _has_ended(h, pods))]
+                holders = _merge(kept, listed, holders)
             return reading._replace(holders=holders, lists=None, checkpoint_problem=str(error))
         holders = _merge(found.holders, listed, reading.holders)
         return reading._replace(holders=holders, lists=found.lists, checkpoint_problem=None)
@@ -116,6 +109,11 @@ def _match(holder: Holder) -> object:
 
 def _uid(holder: Holder) -> str:
     return holder.key.partition("/")[0]
+
+
+def _has_ended(holder: Holder, pods: podresources.Pods) -> bool:
+    """One that the kubelet has never named cannot be looked for."""
+    return all(pod.namespace and pod not in pods.names for pod in holder.pods)
 
 
 def _may_have_ended(checkpointed: Sequence[Holder], listed: Sequence[Holder]) -> bool:

@@ -34,13 +34,17 @@ class View(NamedTuple):
     def state(self) -> Record:
         refusal, snapshot = self.refusal(), self.snapshot()
         offered = {item.unit.key for item in snapshot.placement.items}
-        unoffered = (held for key, held in snapshot.allocations.items() if key not in offered)
+        unoffered = {key: held for key, held in snapshot.allocations.items() if key not in offered}
         return {
             "devices": self.devices(snapshot),
             "other_holders": [
-                {"name": held[0].terms.device, **self._holders(held, held[0].terms.device)}
-                for held in unoffered
-                if any(each.holder.key and each.is_ours for each in held)
+                {
+                    "name": held[0].terms.device,
+                    "faults": list(map(fault_record, snapshot.faults.get(key, ()))),
+                    **self._holders(held, held[0].terms.device),
+                }
+                for key, held in unoffered.items()
+                if any(each.is_recorded and each.is_ours for each in held)
             ],
             "refused_edit": refusal and {"reason": refusal.reason, "since": _time(refusal.since)},
         }
@@ -102,7 +106,7 @@ class View(NamedTuple):
             "pods": [
                 self._pod(container, own, device, vram, naming) for container, own in containers
             ],
-            "claims": [claim for each in held if each.holder.key and (claim := _claim(each))],
+            "claims": [claim for each in held if each.is_recorded and (claim := _claim(each))],
         }
 
     def _usage(self, use: Use, device: Record | None, knows_pods: bool) -> Record:

@@ -17,6 +17,7 @@ from harness import FASTDP, I915, REPO, Process, until
 from rendering import CHART, helm
 
 DAEMONSET = ("-n", "kube-system", "daemonset/fastdp")
+CHECKPOINT = Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
 
 
 class Cluster:
@@ -155,8 +156,26 @@ class Cluster:
         for process in self.processes:
             process.stop(signal.SIGTERM)
             print(process.log)
+        self.clear_checkpoint()
         # The kubelet deregisters a socket a second late, and would drop the next test's client.
         self.until(lambda: not self.watched_sockets())
+
+    def checkpoint(self):
+        return json.loads(CHECKPOINT.read_text())["Data"] if CHECKPOINT.exists() else {}
+
+    def clear_checkpoint(self):
+        """The next test would have to wait for this one's pods and lists to leave it."""
+
+        def is_clear():
+            data = self.checkpoint()
+            lists = data.get("RegisteredDevices") or {}
+            return not (data.get("PodDeviceEntries") or any(lists.values()))
+
+        if not is_clear():
+            flags = "--resource=example.com/none", "--driver=none", "--allocation-check-period=0.2s"
+            daemon = self.start(*flags)
+            self.until(is_clear)
+            daemon.stop()
 
     def watched_sockets(self):
         metrics = self.kubectl(

@@ -3,14 +3,12 @@
 import json
 import subprocess
 import time
-from pathlib import Path
 
 from claims import create, nodes, plug, running, slices, unschedulable, wait_until_tidy
 from harness import I915, run, until
 from updates import KubeletLog
 
 RENAMED = "example.com/gpu"
-CHECKPOINT = Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
 
 # The chart's values, and the limits of a pod that takes a whole GPU. None stands for a claim.
 STAGES = {
@@ -25,8 +23,14 @@ def is_offered(cluster, gpu, limits):
     if not limits:
         return gpu.address.replace(":", "-").replace(".", "-") in json.dumps(slices(cluster))
     ((resource, count),) = limits.items()
-    listed = json.loads(CHECKPOINT.read_text())["Data"]["RegisteredDevices"]
+    listed = cluster.checkpoint()["RegisteredDevices"]
     return f"{gpu.name}-{count - 1}" in listed.get(resource, ())
+
+
+def restart_kubelet(cluster):
+    subprocess.run(["restart-kubelet"], check=True)
+    probe = ["kubectl", "exec", "throughout", "--", "true"]
+    cluster.until(lambda: subprocess.run(probe, capture_output=True).returncode == 0)
 
 
 def test_no_upgrade_gives_a_gpu_two_owners_or_harms_a_pod(cluster):
@@ -63,10 +67,7 @@ def test_no_upgrade_gives_a_gpu_two_owners_or_harms_a_pod(cluster):
         started(first)
 
         if stage in ("renamed", "back"):
-            subprocess.run(["restart-kubelet"], check=True)
-            cluster.until(
-                lambda: subprocess.call(["kubectl", "exec", "throughout", "--", "true"]) == 0
-            )
+            restart_kubelet(cluster)
         waiting = f"is withheld: it waits for default/{earlier} "
         cluster.until(lambda waiting=waiting: waiting in run("status").stdout)
         cluster.until(lambda second=second: unschedulable(cluster, second))
@@ -79,6 +80,8 @@ def test_no_upgrade_gives_a_gpu_two_owners_or_harms_a_pod(cluster):
         cluster.kubectl("delete", "resourceclaim", second, "--ignore-not-found")
         earlier = first
 
+    assert run("cordon", owners["throughout"].name).returncode == 0
+    restart_kubelet(cluster)
     assert all(map(cluster.undisturbed, owners))
     assert log.lines("(?i)failed to (un)?prepare|Pod admission denied") == []
     assert slices(cluster) == []

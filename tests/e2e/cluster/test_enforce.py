@@ -131,6 +131,5 @@ def test_each_means_adds_only_what_it_needs(cluster):
         *("get pods", "create pods/eviction", "create events"),
         *("read container-names", "hostPID", "SYS_PTRACE", "DAC_READ_SEARCH"),
     }
-    cluster.helm("template", "fastdp", CHART, "--set=enforce=null")  # As --reuse-values has it.
     with pytest.raises(AssertionError, match="compute needs evict"):
         needs("compute")

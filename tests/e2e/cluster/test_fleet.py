@@ -17,9 +17,7 @@ def test_faults_show_and_annotations_cordon(cluster):
     node, gpu = os.environ["NODE_NAME"], cluster.tree.plug()
     cluster.install(events={"enabled": True}, nodeCordons={"enabled": True})
     cluster.wait_for(1)
-    cluster.run_pod("holder")
     cluster.until(lambda: "DevicesUnhealthy False" in describe(cluster, "node", node))
-    assert "default/holder" in cluster.in_plugin("fastdp", "status")
 
     cluster.kubectl("annotate", "node", node, "cordon.fastdp/card0=fan", "cordon.fastdp/card9=")
     cluster.wait_for(0, capacity=1)
@@ -28,6 +26,8 @@ def test_faults_show_and_annotations_cordon(cluster):
     cluster.kubectl("annotate", "node", node, "cordon.fastdp/card0-", "cordon.fastdp/card9-")
     cluster.wait_for(1)
 
+    cluster.run_pod("holder")
+    assert "default/holder" in cluster.in_plugin("fastdp", "status")
     cluster.tree.unplug(gpu)
     fault = f"card0 (0000:03:00.0) of {I915} is unhealthy"
     cluster.until(lambda: fault in describe(cluster, "node", node))

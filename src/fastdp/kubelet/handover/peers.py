@@ -15,7 +15,7 @@ from fastdp.inventory.terms import Terms
 from fastdp.kubelet.sockets import family, identity, try_connect, unlink
 from fastdp.parsing.names import slug
 
-MAX_MESSAGE_BYTES = 1 << 16
+MAX_MESSAGE_BYTES = 1 << 18  # The kernel sends no longer message by default.
 TIMEOUT = 0.5  # Seconds that one instance waits for another's answer.
 _PREFIX = ".fastdp."  # The plugin watcher ignores names with a leading dot.
 _INSTANCE, _STARTED = os.urandom(3).hex(), monotonic()
