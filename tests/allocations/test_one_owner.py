@@ -209,8 +209,9 @@ def test_cards_in_two_resources_swap_numbers(node, kubelet, gpus):
         node.tree.unplug(gpu)
     for gpu in reversed(gpus):
         node.tree.plug(gpu.address)
-    until(lambda: waits_for(node) == {"card0": ["job"], "card1": ["job"]})
+    until(lambda: waits_for(node) == {"card0": ["job"]})
     assert all("card0-0" not in each.healthy for each in kubelet.lists(B))
+    kubelet.wait_for(A, healthy("card1-0", "card0-0"))
     kubelet.end("job")
     kubelet.wait_for(A, healthy("card1-0")), kubelet.wait_for(B, healthy("card0-0"))
 
@@ -488,6 +489,7 @@ def test_the_vfs_of_a_held_pf_wait_for_its_pod(node, kubelet):
     pf = node.tree.plug(vfs=0)
     node.start()
     kubelet.wait_for(I915), kubelet.run("job", I915, "card0-0")
+    (pf.sysfs / "sriov_numvfs").write_text("1\n")
     node.tree.plug("0000:03:00.1", pf=pf)
     until(lambda: waits_for(node) == {"card1": ["job"]})
     assert not any("card1-0" in each.health for each in kubelet.lists(I915))
