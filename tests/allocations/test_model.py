@@ -167,10 +167,9 @@ class Model:
     def cordon(self):
         address = self.random.choice(ADDRESSES)
         self.cordoned ^= {address}
-        file = self.node.tree.root / "state/cordon-v1" / address
-        self.node.touch(
-            f"/state/cordon-v1/{address}"
-        ) if address in self.cordoned else file.unlink()
+        file = self.node.touch(f"/state/cordon-v1/{address}")
+        if address not in self.cordoned:
+            file.unlink()
 
     def rest(self):
         if not self.checks_only_owners:

@@ -141,7 +141,8 @@ def _kept_under(allocation: Allocation, snapshot: Snapshot, existing: Set[str]) 
         return terms.key if is_cordoned or terms.key in snapshot.withheld else None
     if terms.key in placement.by_key and not has_lost_its_gpu(allocation, placement):
         return terms.key
-    if keys := _blocked_by(allocation, placement):
+    reached = {placement.by_node[node].key for node in terms.nodes & placement.by_node.keys()}
+    if keys := reached or _blocked_by(allocation, placement):
         return min(keys)
     if any(kind.is_hardware and kind.name == terms.kind for kind, _ in placement.found):
         return None
