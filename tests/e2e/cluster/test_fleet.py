@@ -59,5 +59,7 @@ def test_one_release_serves_both_apis_and_follows_a_label(cluster):
     cluster.run_pod("vm", {KVM: 1})
     assert cluster.sh("vm", f"ls {kvm}") == str(kvm)
     cluster.kubectl("label", "node", node, "vms-")
+    cluster.until(lambda: f"on earlier terms, as {KVM}" in cluster.in_plugin("fastdp", "status"))
+    cluster.kubectl("delete", "pod", "vm")
     cluster.wait_for(0, resource=KVM)
     kvm.unlink()

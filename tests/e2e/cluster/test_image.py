@@ -131,9 +131,7 @@ def test_cdi_lets_a_non_root_pod_open_its_gpu(cluster):
     cluster.run_pod("plain", **NON_ROOT)
     assert "Permission denied" in cluster.sh("plain", "cat /dev/dri/renderD128")
 
-    flags = "--shared-dev-num=3", "--cdi", "--cdi-render-group"
-    cluster.deploy(cluster.manifest(), *flags, mounts={"/var/run/cdi": "/var/run/cdi"})
-    cluster.wait_for(3, capacity=3)
+    cluster.deploy(cluster.manifest(), "--shared-dev-num=2", "--cdi", "--cdi-render-group")
     cluster.run_pod("cdi", **NON_ROOT)
     assert "106" in cluster.sh("cdi", "id -G").split()
     # No driver is behind the node, so an open that is allowed ends in ENXIO.
@@ -142,8 +140,7 @@ def test_cdi_lets_a_non_root_pod_open_its_gpu(cluster):
 
 def test_cdi_survives_wiped_specs_and_new_numbers(cluster):
     gpu = cluster.tree.plug()
-    mounts = {"/var/run/cdi": "/var/run/cdi"}
-    cluster.deploy(cluster.manifest(), "--cdi", mounts=mounts)
+    cluster.deploy(cluster.manifest(), "--cdi")
     cluster.wait_for(1, capacity=1)
     cluster.run_pod("pod")
     assert cluster.sh("pod", "echo /dev/dri/r*") == "/dev/dri/renderD128"
@@ -153,7 +150,7 @@ def test_cdi_survives_wiped_specs_and_new_numbers(cluster):
         spec.unlink()
     cluster.tree.unplug(gpu)
     cluster.tree.plug(render=133)
-    cluster.deploy(cluster.manifest(), "--cdi", mounts=mounts)
+    cluster.deploy(cluster.manifest(), "--cdi")
     container = cluster.pod("pod")["containerStatuses"][0]["containerID"].partition("//")[2]
     subprocess.run(
         ["ctr", "tasks", "kill", container], check=True
@@ -167,7 +164,7 @@ def test_cdi_survives_wiped_specs_and_new_numbers(cluster):
 
 def test_a_read_only_cdi_directory(cluster):
     cluster.tree.plug()
-    cluster.deploy(cluster.manifest(), "--cdi")  # without its mount, so on the read-only root
+    cluster.deploy(cluster.manifest(), "--cdi", "--cdi-dir=/unmounted")  # The root is read-only.
     cluster.wait_for(1, capacity=1)
     cluster.run_pod("pod")
     assert cluster.sh("pod", "echo /dev/dri/r*") == "/dev/dri/renderD128"

@@ -23,10 +23,9 @@ def test_a_pods_status_follows_its_gpu(cluster):
     wait_for("Healthy")
 
     cluster.in_plugin("fastdp", "cordon", "card0", "--reason", "a noisy fan")
-    wait_for("Unhealthy")
     cluster.rollout("restart")
     cluster.until(lambda: "cordoned: a noisy fan" in cluster.plugin_log())
-    cluster.in_plugin("fastdp", "uncordon", "card0")
-    wait_for("Healthy")
-    cluster.wait_for(1, capacity=1)
+    wait_for("Healthy")  # A cordon is no fault, so the holder's own ID stays as it is.
     assert cluster.undisturbed("pod")
+    cluster.kubectl("delete", "pod", "pod")
+    cluster.wait_for(0, capacity=1)
