@@ -17,10 +17,10 @@ import pytest
 
 from fastdp.api import deviceplugin_pb2 as pb
 from fastdp.api import rpc
-from fastdp.testing import Refused
+from fastdp.testing import Kubelet, Refused
 
 from fakes import on_a_disk_that_can_hang
-from harness import FASTDP, I915, until
+from harness import FASTDP, I915, Node, until
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", 1000))
 SHARES, VFS = 10, 32
@@ -57,17 +57,22 @@ def constantly(work):
 
 
 class Soak:
-    """A device plugin in private namespaces, and a DRA driver for the same GPUs outside them."""
+    """A device plugin in private namespaces, and a DRA driver for the same GPUs outside them.
 
-    def __init__(self, node, uevents, api):
+    The driver has a kubelet of its own, or one of the two would withhold every GPU.
+    """
+
+    def __init__(self, node, uevents, api, other_kubelet):
+        self.other_kubelet = other_kubelet
         self.node, self.uevents, self.api, self.random = node, uevents, api, random.Random(7)
         self.steady, self.wedged, *self.gpus = (node.tree.plug() for _ in range(8))
         self.pf, self.vfs = node.tree.plug("0000:70:00.0", card=70, render=170, vfs=VFS), []
         self.ports, self.events = itertools.cycle([5678, 5679]), collections.Counter()
         calls = itertools.count(1)
         api.intercept = lambda *_: 0 if next(calls) % 11 == 0 else None
+        flags = Node(node.tree, other_kubelet).flags()
         self.driver = node.spawn(
-            [*FASTDP, *node.flags(), "--dra", *api.flags, "--state-dir", node.tree.root / "dra"]
+            [*FASTDP, *flags, "--dra", *api.flags, "--state-dir", node.tree.root / "dra"]
         )
         self.start()
 
@@ -166,6 +171,7 @@ class Soak:
             if self.chance("VF bursts", 0.1):
                 self.toggle_vfs()
             self.node.kubelet.restart()
+            self.other_kubelet.restart()
             self.api.wipe()
             self.plug_events(50)
         if may_replace and self.chance("kills", 0.2):
@@ -193,9 +199,15 @@ class Soak:
         return process.memory_info().rss >> 20, process.num_threads(), process.num_fds()
 
 
+@pytest.fixture
+def other_kubelet():
+    with Kubelet() as kubelet:
+        yield kubelet
+
+
 @pytest.mark.timeout(60 + 2 * ROUNDS)
-def test_soak(node, uevents, api, capsys):
-    soak = Soak(node, uevents, api)
+def test_soak(other_kubelet, node, uevents, api, capsys):
+    soak = Soak(node, uevents, api, other_kubelet)
     scraper = node.spawn([*uevents.inside, sys.executable, "-c", SCRAPER], stdout=subprocess.PIPE)
     with constantly(lambda: node.kubelet.allocate(I915, ["card0-0"])) as allocations:
         # Kills and updates come early, since growth shows only in a process that lives on.

@@ -1,15 +1,17 @@
 """Works out what a container gets, and keeps the host files that this refers to up to date."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fastdp.allocations.gate import Refused
 from fastdp.inventory.capabilities import AddsEdits, KeepsFiles
 from fastdp.inventory.kind import Item
+from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import ContainerEdits, Mount, Node, combine
-from fastdp.settings import Config, Resource
+from fastdp.model import ContainerEdits, Device, Mount, Node, combine
+from fastdp.settings import Config, Extra, Resource
 
 if TYPE_CHECKING:
     from fastdp.allocations.cdi import CdiSpec
@@ -42,6 +44,9 @@ class Editor:
         """What `item`'s resource gives a container with these items, which are of its kind."""
         return _complete(_of_devices(together), item, together)
 
+    def go_together(self, one: Item, other: Item) -> bool:
+        return one.kind is other.kind
+
     def keeps_mounts(self, item: Item) -> bool:
         """Whether its edits mount files that are removed once nothing uses them."""
         return self._keeps_links and isinstance(item.kind, KeepsFiles)
@@ -60,6 +65,16 @@ class Editor:
                 resource.pre_start(list({item.unit.key: item.device for item in items}.values()))
         except Exception as error:
             raise Refused("other", f"pre-start failed: {error}") from None
+
+
+def unselected(placement: Placement) -> Iterator[tuple[str, Item]]:
+    """Each sound GPU that no resource has now, by its DRA name, with no more than its nodes."""
+    of_kind = {kind: resource for resource, kind in placement.resources.items()}
+    for unit, kind, *_ in (each for each in placement.entries if isinstance(each, Skipped)):
+        if kind in of_kind and unit.hardware.dra_name and not unit.hardware.defect:
+            nodes = [Node(kind.config.host.reported_path(path)) for path in unit.nodes]
+            resource, device = replace(of_kind[kind], extra=Extra()), Device(unit.name, nodes=nodes)
+            yield unit.hardware.dra_name, Item.of(unit, kind, resource, device)
 
 
 def _of_devices(items: Sequence[Item]) -> ContainerEdits:

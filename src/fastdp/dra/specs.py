@@ -3,21 +3,19 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from fastdp.allocations import cdi
 from fastdp.allocations.claims import Allotment, Claim
 from fastdp.allocations.claimstore import checked_uid
-from fastdp.allocations.edits import Editor
+from fastdp.allocations.edits import Editor, unselected
 from fastdp.host import files
 from fastdp.inventory.kind import Item
-from fastdp.inventory.placement import Skipped
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import ContainerEdits, Device, Mount, Node, combine
+from fastdp.model import ContainerEdits, Mount, Node, combine
 from fastdp.parsing import names
-from fastdp.settings import Config, Extra
+from fastdp.settings import Config
 
 
 class Spec(NamedTuple):
@@ -47,7 +45,7 @@ class Specs:
         if is_dropped and not self.may_be_wrong(claim.uid):
             return None
         if is_dropped:
-            items |= {name: item for name, item in _unselected(snapshot) if name in wanted}
+            items |= {name: item for name, item in unselected(snapshot.placement) if name in wanted}
         reachable = {name: item for name, item in items.items() if snapshot.present([item])}
         edit = self._editor.for_claim
         grants = {
@@ -111,7 +109,7 @@ class Specs:
 
         So that mount is made for every device that a container could have along with this one.
         """
-        far = [each for each in reachable if each.kind is item.kind]
+        far = [each for each in reachable if self._editor.go_together(each, item)]
         own = {m for each in near for m in each.device.mounts}
         if all(each in near for each in far) or own.issuperset(mounts):
             return list(mounts)
@@ -132,22 +130,6 @@ class Specs:
 
     def _path(self, uid: str) -> Path:
         return self.folder / f"{self.prefix}{checked_uid(uid)}.json"
-
-
-def _unselected(snapshot: Snapshot) -> Iterator[tuple[str, Item]]:
-    """Each whole GPU that no resource has now, by its DRA name, with no more than its nodes."""
-    of_kind = {kind: resource for resource, kind in snapshot.placement.resources.items()}
-    for entry in snapshot.placement.entries:
-        unit, kind, hardware = entry.unit, entry.kind, entry.unit.hardware
-        if (
-            isinstance(entry, Skipped)
-            and kind in of_kind
-            and hardware.dra_name
-            and not hardware.defect
-        ):
-            nodes = [Node(kind.config.host.reported_path(path)) for path in unit.nodes]
-            resource = replace(of_kind[kind], extra=Extra())
-            yield hardware.dra_name, Item.of(unit, kind, resource, Device(unit.name, nodes=nodes))
 
 
 def _share_env(claim: Claim, index: int, item: Item) -> dict[str, str]:
