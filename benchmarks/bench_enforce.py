@@ -57,7 +57,8 @@ def test_everything_under_dra(node, bench, pod_resources, api):
         claim = api.allocate(pod, device, driver=driver, **share)
         status = api.objects[f"namespaces/team/resourceclaims/{pod}"]["status"]
         status["reservedFor"][0]["uid"] = pod
-        pod_resources.hold_claim(pod, pod, device)
+        if driver == "gpu.intel.com":  # The fake lists every claim under that driver.
+            pod_resources.hold_claim(pod, pod, device)
         assert not node.kubelet.wait_for_driver(driver).prepare(claim)[claim.uid].error
 
     for pod, gpu in pods:
