@@ -11,6 +11,7 @@ from fastdp.api import podresources_pb2
 from fastdp.testing import Kubelet, Refused
 
 from fakes import PodResources
+from harness import until
 
 
 @dataclass
@@ -79,6 +80,7 @@ class PodKubelet(Kubelet):
 
     def run(self, name, resource, *ids, count=1, containers=("main",)):
         """Admits a pod, or raises Refused. The container `init` passes its IDs on to the next."""
+        until(lambda: self.lists(resource))  # A plugin is ready just before its first list comes.
         free = self.free(resource)
         if len(free) < count or not set(ids) <= set(free):
             raise Refused(f"{resource} has only {free} free")

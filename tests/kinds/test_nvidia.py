@@ -12,7 +12,7 @@ from fastdp import Mount, Node
 from fastdp.testing import Refused
 
 from fakes import Proc
-from harness import Queried, healthy, refusal, run, until
+from harness import Queried, healthy, listed, refusal, run, until
 from nvidia_node import GPU, SERVE
 
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -381,7 +381,7 @@ def test_a_count_does_not_pass_to_the_next_gpu_when_one_goes(node, nvidia, gpus)
     node.kubelet.wait_for(GPU, healthy(*replicas(gone), kept.uuid))
     kept.minor = gone.minor  # A lost GPU leaves the list at once if another takes its name.
     nvidia.unbind(gone)
-    node.kubelet.wait_for(GPU, lambda devices: replicas(gone)[0] not in devices.health)
+    node.kubelet.wait_for(GPU, listed({kept.uuid: True}))
     # Once this edit shows in a reply, the count has been worked out again.
     edit = "flags: {plugin: {deviceIDStrategy: index}}"
     node.configure(SLICING.format(replicas=2, devices="1", option="") + edit)
