@@ -8,6 +8,7 @@ import pytest
 from fastdp.kinds.drm.scanner import SETTLE
 
 from judged import baseline, fastdp
+from measure import medians
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -23,10 +24,6 @@ def four(rig):
 
 def by_size(samples):
     return zip((8, 800), (samples[:2], samples[2:]), strict=True)
-
-
-def medians(pair):
-    return tuple(map(statistics.median, pair))
 
 
 def test_gpu_lost(bench, four):

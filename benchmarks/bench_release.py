@@ -1,6 +1,5 @@
 """The default daemon beside the last release. No change may make these worse."""
 
-import statistics
 import time
 from functools import partial
 
@@ -11,19 +10,16 @@ from fastdp.kinds.drm.scanner import SETTLE
 
 from harness import FASTDP, released
 from judged import fastdp
+from measure import medians
 
 pytestmark = pytest.mark.timeout(600)
-NOISE = 1.05  # Two copies of one program differ by this much.
+NOISE = 1.05  # Ratios vary by about this much between runs.
 
 
 @pytest.fixture
 def pair(rig):
     commands = ["env", *FASTDP], released()  # The second starts through env, so both do.
     return [rig(partial(fastdp, command=each)) for each in commands]
-
-
-def medians(samples):
-    return tuple(map(statistics.median, samples))
 
 
 def test_gpu_lost(bench, pair):

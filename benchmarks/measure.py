@@ -1,5 +1,6 @@
 """What the benchmarks time. "Received" is when a reply's bytes arrive, before any decoding."""
 
+import statistics
 from time import perf_counter
 
 import psutil
@@ -81,3 +82,7 @@ def dra_loser(node, driver, card):
         return received - start
 
     return lose
+
+
+def medians(samples):
+    return tuple(map(statistics.median, samples))

@@ -15,7 +15,7 @@ from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.unit import Unit
 from fastdp.model import ContainerEdits, Device, Node, is_lost
-from fastdp.parsing.names import slug
+from fastdp.parsing.names import cdi_class
 from fastdp.runtime.logs import WarnOnce
 from fastdp.settings import Cdi
 
@@ -51,7 +51,7 @@ class CdiSpec:
     """The file stays when we exit: containers that restart meanwhile need it."""
 
     def __init__(self, resource: str, snapshot: Callable[[], Snapshot], config: Cdi) -> None:
-        name = f"gpu-{slug(resource)}"
+        name = cdi_class(resource)
         self._resource, self._snapshot, self._config = resource, snapshot, config
         self._kind, self._path = f"fastdp/{name}", f"{config.directory}/fastdp-{name}.json"
         self._writer, self._problem = SpecWriter(durable=True), WarnOnce(log)

@@ -1,4 +1,4 @@
-"""The one check that Allocate and Prepare both pass. It does no I/O."""
+"""The one check that Allocate and Prepare both pass. It reads no file and calls no server."""
 
 import math
 import threading
@@ -108,10 +108,11 @@ def _check(asker: Holder, name: str, item: Item, snapshot: Snapshot) -> None:
     if only_looks:
         return
     # The kubelet never gives one ID to two pods, but only we can keep two claims apart.
-    for other in snapshot.allocations.get(item.unit.key, ()) if share else ():
-        if share and (rival := _rival(share, name, other)):
-            claim = f"{rival.namespace}/{rival.claim} ({rival.uid})"
-            raise Refused("other", f"{name} is still held by the claim {claim}")
+    if share:
+        for other in snapshot.allocations.get(item.unit.key, ()):
+            if rival := _rival(share, name, other):
+                claim = f"{rival.namespace}/{rival.claim} ({rival.uid})"
+                raise Refused("other", f"{name} is still held by the claim {claim}")
     if (wait := snapshot.withheld.get(item.unit.key)) and not _ends(wait, asker):
         raise Refused("withheld", f"{name} is withheld: {wait.reason}")
 

@@ -1,6 +1,6 @@
 """STATE_DIR/allocations-v1/PLUGIN.json remembers each holder's terms, and what was on offer.
 
-It is written behind the facts, and needs no lock. Without it, or when it lags, the kubelet's
+No reply waits for it to be written, and it has no lock. Without it, or when it lags, the kubelet's
 records still show who has what, only with shares that may be overstated.
 """
 

@@ -77,7 +77,7 @@ class Resolver:
     def _infer(self, holder: Holder, ids: Set[str]) -> Iterator[Allocation]:
         words = {*ids, *(_SHARE_NUMBER.sub("", each) for each in ids), holder.plugin}
         if self._placement.names.isdisjoint(words | holder.mentions):
-            return  # This is what most pods of other plugins cost, in every plan.
+            return  # Every plan meets other plugins' pods again, so this spares it the search.
         found = self._by_ids(holder, ids) or self._by_reply(holder, ids)
         # Since the reply was made, its nodes may have passed to GPUs that its IDs do not name.
         named = {node for key in found for node in self._entry(key).unit.nodes}

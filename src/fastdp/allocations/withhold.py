@@ -64,7 +64,8 @@ def _blocked_by(allocation: Allocation, placement: Placement) -> set[str]:
     items = conflicts(terms, placement)
     if terms.naming not in placement.by_naming:  # Its IDs may have passed to other hardware.
         items += filter(None, map(placement.by_id(terms.plugin).get, allocation.ids))
-    if terms.parts and isinstance(placement.by_key.get(terms.key), Skipped):  # A PF has got VFs.
+    # A PF is skipped once it has VFs, and whoever holds it holds them too.
+    if terms.parts and isinstance(placement.by_key.get(terms.key), Skipped):
         items += (i for i in placement.items if i.kind.is_hardware and terms.key in i.unit.on)
     return {item.unit.key for item in items if allocation.part}
 

@@ -11,7 +11,7 @@ from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.inventory.capabilities import KeepsFiles
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Error, is_lost
-from fastdp.parsing.names import slug
+from fastdp.parsing.names import cdi_class
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.watchdog import unwatched
 
@@ -64,4 +64,4 @@ class HostFiles:
 def held_through_cdi(snapshot: Snapshot) -> set[str]:
     """The resources with a pod whose reply names our spec, although --cdi may be off by now."""
     holders = (each.holder for each in snapshot.every_allocation())
-    return {h.plugin for h in holders if f"fastdp/gpu-{slug(h.plugin)}" in h.mentions}
+    return {h.plugin for h in holders if f"fastdp/{cdi_class(h.plugin)}" in h.mentions}

@@ -17,7 +17,7 @@ from fastdp.runtime.supervisor import Supervisor, Worker
 from fastdp.runtime.watchdog import Watched, unwatched
 from fastdp.settings import Config, Resource
 
-_FIRST_LIST = 0.02  # Seconds that the other workers leave to the registration.
+_FIRST_LIST = 0.02  # Seconds before other workers start, so that they do not slow registration.
 
 
 def run(config: Config, on_started: Callable[[], None] = lambda: None) -> None:

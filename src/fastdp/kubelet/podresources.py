@@ -51,7 +51,7 @@ def read(kubelet_root: str) -> Pods:
     return pods
 
 
-def is_its(holder: Holder) -> bool:
+def is_only_listed(holder: Holder) -> bool:
     """Whether only this record has shown the holder, as when the checkpoint cannot be written."""
     return any(holder.key == _key(who, holder.plugin) for who in holder.containers)
 

@@ -34,11 +34,11 @@ class Records:
         """`resend` sends the kubelet a device list again, and returns whether it could."""
         self._kubelet, self._host, self._claims = config.kubelet, config.host, claims
         self._on_reading, self._resend, self._resized = on_reading, resend, resized
-        self._last, self._named = Reading(holders=remembered), False
-        self._lock = threading.Lock()  # An older reading must not replace a newer one.
+        self._last, self._has_seen_pods = Reading(holders=remembered), False
+        self._lock = threading.Lock()  # Each reading builds on the last.
 
     def refresh(self, *, ask: bool = True, insist: bool = False) -> None:
-        """Without `ask`, it takes only the kubelet's files, and waits for no call or state disk.
+        """Without `ask`, it does not call the kubelet, and reads the claims only the first time.
 
         With `insist`, it looks for ended pods even if the kubelet does not list its pods.
         """
@@ -61,8 +61,8 @@ class Records:
                 others = peers.offers([kubelet.device_plugin_path, kubelet.registry])
                 reading = reading._replace(peers=others)
             reading = self._with_holders(reading, pods, insist=insist)
-            if pods and pods.names and not self._named:
-                self._named = True
+            if pods and pods.names and not self._has_seen_pods:
+                self._has_seen_pods = True
                 reading = reading._replace(resized=self._resized(reading.holders))
             self._last = reading
             self._on_reading(reading)
@@ -78,7 +78,9 @@ class Records:
         self, reading: Reading, pods: podresources.Pods | None, *, insist: bool
     ) -> Reading:
         path = self._kubelet.device_plugin_path
-        listed = pods.holders if pods else list(filter(podresources.is_its, reading.holders))
+        listed = (
+            pods.holders if pods else list(filter(podresources.is_only_listed, reading.holders))
+        )
         try:
             found = checkpoint.read(path, self._host)
             if (pods or insist) and _may_have_ended(found.holders, listed) and self._rewrite():
@@ -86,7 +88,8 @@ class Records:
         except (Error, OSError) as error:
             holders = reading.holders
             if pods and pods.names:
-                kept = [h for h in holders if not (podresources.is_its(h) or _has_ended(h, pods))]
+                checkpointed = (h for h in holders if not podresources.is_only_listed(h))
+                kept = [h for h in checkpointed if not _has_ended(h, pods)]
                 holders = _merge(kept, listed, holders)
             return reading._replace(holders=holders, lists=None, checkpoint_problem=str(error))
         holders = _merge(found.holders, listed, reading.holders)

@@ -40,6 +40,11 @@ def slug(resource: str) -> str:
     return f"{short}-{zlib.crc32(resource.encode()):08x}"
 
 
+def cdi_class(resource: str) -> str:
+    """The class of a resource's CDI devices, under the vendor `fastdp`."""
+    return f"gpu-{slug(resource)}"
+
+
 def dns_label(text: str) -> str:
     """The text as the start of a DRA device's name."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:50].strip("-") or "device"
