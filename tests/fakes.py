@@ -21,14 +21,20 @@ _HANGING_DISK = """
 import errno, os, sys, time
 from fastdp.cli import main
 folder = sys.argv.pop(1)
+WRITES = "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.chmod", "os.utime"
 def hook(event, arguments):
-    if event == "open" and str(arguments[0]).startswith(folder) and "x" in (arguments[1] or ""):
-        if os.path.exists(f"{folder}.hang"):
-            os.write(2, b"the disk hangs\\n")
-        while os.path.exists(f"{folder}.hang"):
-            time.sleep(0.01)
-        if os.path.exists(f"{folder}.fail"):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
+    if event not in ("open", "os.listdir", "os.scandir", *WRITES):
+        return
+    if not str(arguments[event == "os.symlink"]).startswith(f"{folder}/"):
+        return
+    makes = event == "open" and "x" in (arguments[1] or "")
+    marker = f"{folder}.hang" if makes or event in WRITES else f"{folder}.dead"
+    if os.path.exists(marker):
+        os.write(2, b"the disk hangs\\n")
+    while os.path.exists(marker):
+        time.sleep(0.01)
+    if makes and os.path.exists(f"{folder}.fail"):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 sys.addaudithook(hook)
 main()
 """
@@ -37,7 +43,7 @@ main()
 def on_a_disk_that_can_hang(folder):
     """The command for a daemon whose writes below the folder wait while FOLDER.hang exists.
 
-    They fail while FOLDER.fail exists.
+    No file can be made while FOLDER.fail exists, and reads wait while FOLDER.dead exists.
     """
     return [sys.executable, "-c", _HANGING_DISK, folder]
 
@@ -55,6 +61,11 @@ class PodResources:
         devices = [pb.ContainerDevices(resource_name=resource, device_ids=[each]) for each in ids]
         container = pb.ContainerResources(name="main", devices=devices)
         self.pods[pod] = pb.PodResources(name=pod, namespace="team", containers=[container])
+
+    def join(self, pod, claim):
+        """The kubelet lists a pod's claim as soon as it knows of both, prepared or not."""
+        new = pb.PodResources(name=pod, namespace="team", containers=[{"name": "main"}])
+        self.pods.setdefault(pod, new).containers[0].dynamic_resources.add(claim_name=claim)
 
     def hold_claim(self, pod, claim, *devices):
         resources = [
@@ -182,14 +193,18 @@ class ApiServer:
             self.revision += 1
             self.lock.notify_all()
 
+    def _gated(self, body):
+        for device in (each.get("basic", each) for each in body["spec"]["devices"]):
+            for field in self.dropped:
+                device.pop(field, None)
+        return body
+
     def _store_slice(self, body):
         metadata = body["metadata"]
         name = metadata.setdefault("name", f"{metadata.get('generateName')}{self.revision}")
         if len(body["spec"]["devices"]) > 64:
             return 422, {"message": "too many devices"}
-        for device in (each.get("basic", each) for each in body["spec"]["devices"]):
-            for field in self.dropped:
-                device.pop(field, None)
+        for device in (each.get("basic", each) for each in self._gated(body)["spec"]["devices"]):
             for taint in device.get("taints", ()):
                 taint.setdefault("timeAdded", f"{2026 + self.revision}-01-01T00:00:00Z")
         if not body["spec"]["devices"]:
@@ -221,8 +236,8 @@ class ApiServer:
         return claim
 
     def answer(self, method, path, query, body):
-        if "dryRun" in query:  # fastdp sends only an empty object that way.
-            return 400, {"message": "no name"}
+        if "dryRun" in query:
+            return (200, self._gated(body)) if body else (400, {"message": "no name"})
         if path == "/api/v1/pods":
             pods = [each for key, each in self.objects.items() if "/pods/" in key]
             return 200, {"items": pods, "metadata": {}}

@@ -1,13 +1,18 @@
 """The kubelet stand-in with pods, and the two records of them that the real one keeps."""
 
 import base64
+import contextlib
 import itertools
 import json
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import grpc
+
 from fastdp.api import deviceplugin_pb2 as pb
-from fastdp.api import podresources_pb2
+from fastdp.api import podresources_pb2, rpc
 from fastdp.testing import Kubelet, Refused
 
 from fakes import PodResources
@@ -78,6 +83,13 @@ class PodKubelet(Kubelet):
         }
         return [each for each in self.healthy(resource) if each not in taken]
 
+    def start_container(self, name):
+        """As before each start of a pod's container. Returns its kept reply, or raises Refused."""
+        container = list(self.pods[name].containers.values())[-1]
+        if (client := self._client(container.resource)).pre_start_required:
+            client.pre_start(container.ids)
+        return container.reply
+
     def run(self, name, resource, *ids, count=1, containers=("main",)):
         """Admits a pod, or raises Refused. The container `init` passes its IDs on to the next."""
         until(lambda: self.lists(resource))  # A plugin is ready just before its first list comes.
@@ -87,13 +99,15 @@ class PodKubelet(Kubelet):
         ids, pod = list(ids) or self.prefer(resource, count, available=free), self._add(name)
         try:
             for each in containers:
-                reply = self.allocate(resource, ids)
+                reply = self._client(resource).allocate(ids)
                 with self._records:
                     pod.containers[each] = Container(resource, ids, reply, each == "init")
                 self._checkpoint()
         except Refused:
             pod.is_running = False
             raise
+        with contextlib.suppress(Refused):  # The pod is admitted, and the kubelet would try again.
+            self.start_container(name)
         return pod
 
     def inherit(self, name, resource, ids, reply, listed):
@@ -163,6 +177,13 @@ class _PodResources(PodResources):
         self._kubelet = kubelet
         super().__init__(kubelet)
 
+    def GetAllocatableResources(self, _request, _context):
+        lists = {
+            resource: self._kubelet.healthy(resource) for resource in list(self._kubelet._lists)
+        }
+        devices = [{"resource_name": name, "device_ids": ids} for name, ids in lists.items() if ids]
+        return podresources_pb2.AllocatableResourcesResponse(devices=devices)
+
     def List(self, _request, _context):
         self._kubelet.forget_ended_pods()
         reply = podresources_pb2.ListPodResourcesResponse()
@@ -173,9 +194,48 @@ class _PodResources(PodResources):
                     devices = [{"resource_name": each.resource, "device_ids": each.ids}]
                     listed.containers.add(name=name, devices=devices)
             for claim, driver, devices in pod.claims:
-                names = [{"driver_name": driver, "device_name": d["device"]} for d in devices]
+                names = [
+                    {
+                        "driver_name": driver,
+                        "device_name": each["device"],
+                        "cdi_devices": [{"name": name} for name in each["cdi_devices"]],
+                    }
+                    for each in devices
+                ]
                 held = {"claim_name": claim.name, "claim_resources": names}
                 listed.containers.add(name="main", dynamic_resources=[held])
         if self._kubelet.is_settled:
             reply.pod_resources.add(name="fastdp", namespace="kube-system")
         return reply
+
+
+class Rival:
+    """Another vendor's plugin, which registers one of our names."""
+
+    def __init__(self, folder, resource, ids=("theirs",)):
+        self._folder, self._resource, self._ids = folder, resource, ids
+        self._stopped, self._name = threading.Event(), f"rival-{os.urandom(3).hex()}.sock"
+        service = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
+        self._server = grpc.server(ThreadPoolExecutor(16), [rpc.handler(service, self)])
+        self._server.add_insecure_port(rpc.target(folder / self._name))
+        self._server.start()
+        self.register()
+
+    def register(self):
+        service = pb.DESCRIPTOR.services_by_name["Registration"]
+        request = pb.RegisterRequest(
+            version="v1beta1", endpoint=self._name, resource_name=self._resource
+        )
+        with rpc.connect(self._folder / "kubelet.sock") as channel:
+            rpc.method(channel, service, "Register")(request, timeout=20)
+
+    def stop(self):
+        self._stopped.set()
+        self._server.stop(None).wait()
+
+    def GetDevicePluginOptions(self, _request, _context):
+        return pb.DevicePluginOptions()
+
+    def ListAndWatch(self, _request, _context):
+        yield pb.ListAndWatchResponse(devices=[{"ID": i, "health": "Healthy"} for i in self._ids])
+        self._stopped.wait()

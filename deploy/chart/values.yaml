@@ -22,6 +22,10 @@ config:
 # Files to put beside it, such as dummy lists, by name.
 configFiles: {}
 
+preflight:
+  # With args, env or a config, a hook runs `fastdp check` first, and a mistake fails the install.
+  enabled: true
+
 registration: kubelet # or watcher
 devicePluginPath: /var/lib/kubelet/device-plugins
 kubeletDir: /var/lib/kubelet
@@ -89,8 +93,8 @@ privileged: false
 
 enforce:
   # Any of limit, evict and compute: see docs/enforcing.md.
-  # limit makes the mount of the root cgroup writable. evict adds hostPID, two capabilities, get on
-  # pods, and create on evictions and Events.
+  # limit makes the mount of the root cgroup writable, and adds get on pods. evict adds hostPID, two
+  # capabilities, get on pods, and create on evictions and Events.
   means: []
   grace: 30s
 
@@ -107,11 +111,13 @@ dra:
   # Adds RBAC on ResourceSlices, and get on claims and nodes.
   # Also mounts the root cgroup read-only, where xe shows its VRAM.
   enabled: false
+  # With a vendor's name, such as this one, each vendor's GPUs get their own driver and class:
+  # gpu.intel.com, gpu.amd.com or gpu.nvidia.com. Any other name takes every device.
   driver: gpu.intel.com
   shareMode: false
-  evict: false
-  # DeviceClasses by name, beside the class of the GPUs, which has the driver's name. Each is a CEL
-  # selector, or a map of `selector` and `extendedResourceName`:
+  evict: false # adds get on pods, and create and patch on Events
+  # DeviceClasses by name, beside each driver's class of GPUs, which has its name. Each is a CEL
+  # selector, or a map of `driver`, `selector` and `extendedResourceName`:
   #   i915.gpu.intel.com: {extendedResourceName: gpu.intel.com/i915}
   classes: {}
   # false leaves every class to another release.

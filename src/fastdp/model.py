@@ -111,6 +111,7 @@ class Fault(NamedTuple):
     check: str
     reason: str
     since: float  # Unix time
+    is_passing: bool = False  # It ends by itself, unless more bad news comes.
 
 
 Faults = Mapping[str, tuple[Fault, ...]]
@@ -143,6 +144,18 @@ class Refusal(NamedTuple):
 
     reason: str
     since: float  # Unix time
+
+
+class Unserved(NamedTuple):
+    """A GPU that is on the bus, yet is offered to no pod."""
+
+    address: str
+    driver: str | None
+    cause: str  # unselected, excluded, no_driver or unusable.
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the GPU at {self.address} is not served: {self.reason}"
 
 
 class Container(NamedTuple):

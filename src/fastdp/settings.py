@@ -10,18 +10,29 @@ from typing import Any, NamedTuple
 from fastdp.host import Host
 from fastdp.model import Device, Error, Mount, Node, PolicyFunction
 from fastdp.parsing.names import is_domain
+from fastdp.parsing.values import AMD, INTEL, NVIDIA
 
 DEVICE_PLUGIN_PATH = "/var/lib/kubelet/device-plugins"
 KUBELET_DIR = "/var/lib/kubelet"
 DOMAIN = "squat.ai"
 TEMP_LIMIT = 100
-POLICIES = ("none", "balanced", "packed")
+MAX_RESOURCES = 256  # Each takes four threads and five descriptors.
+POLICIES = ("none", "balanced", "packed", "distributed")
 APIS = ("dra", "device-plugin")
 REGISTRATIONS = ("kubelet", "watcher")
 MEANS = ("limit", "evict", "compute")
 BYPATH_MODES = ("single", "all", "links", "none")
 CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature", "extra", "cordon")
 NVIDIA_CHECKS = ("xid", "recovery", "nvml")
+
+# The names of the vendors' own DRA drivers. AMD's NPUs have the vendor ID of its CPUs.
+_DRIVERS: Mapping[int | None, str] = {
+    INTEL: "gpu.intel.com",
+    AMD: "gpu.amd.com",
+    0x1022: "gpu.amd.com",
+    NVIDIA: "gpu.nvidia.com",
+}
+_DRIVER_OF_DOMAIN = {"amd.com": _DRIVERS[AMD], "nvidia.com": _DRIVERS[NVIDIA]}
 
 
 class KubeletConfig(NamedTuple):
@@ -50,8 +61,10 @@ class Resource:
     source: Any
     """Which devices it asks for. Its kind makes this record, and no other code reads it."""
     shares: int = 1
-    policy: str | PolicyFunction = "none"
-    memory: int | None = None  # Bytes of VRAM, for when the kernel does not say.
+    policy: str | PolicyFunction = (
+        ""  # Empty leaves the choice to its kind, which is usually `none`.
+    )
+    memory: int | None = None  # Bytes of VRAM, in place of what the kernel says.
     extra: Extra = field(default_factory=Extra)
     on_demand: bool = False  # It is registered only once it has a device.
     expected: bool = False  # It is on demand, yet was asked for by name.
@@ -59,7 +72,7 @@ class Resource:
     pre_start: Callable[[list[Device]], object] | None = None
     kind: str = field(default="", compare=False)  # The name of the kind that made `source`.
     shares_origin: str = field(default="--shared-dev-num", compare=False)  # For error messages.
-    warning: str = field(default="", compare=False)  # To log once it is served.
+    warnings: tuple[str, ...] = ()  # What its settings say in vain.
 
     def __hash__(self) -> int:
         return hash(self.name)  # A library user's functions and lists may not be hashable.
@@ -121,7 +134,7 @@ class ClusterConfig(NamedTuple):
 
 
 class DraConfig(NamedTuple):
-    driver: str | None  # None means each resource's domain.
+    driver: str | None  # None goes by each resource's domain.
     share: bool
     evict: bool
 
@@ -155,6 +168,7 @@ class Config(NamedTuple):
     nvidia: NvidiaConfig
     enforce: EnforceConfig
     auto: tuple[Resource, ...] = ()  # What --auto adds, unless another resource has the name.
+    warnings: tuple[str, ...] = ()  # What the flags say in vain.
 
     def for_resource(self, resource: Resource) -> "Config":
         """With the settings of the resource's own API alone."""
@@ -162,17 +176,18 @@ class Config(NamedTuple):
             return self._replace(cdi=None)
         return self._replace(dra=None)
 
-    def dra_driver(self, resource: Resource) -> str | None:
-        """None if the resource goes through the device plugin API."""
+    def dra_driver(self, resource: Resource, vendor: int | None = None) -> str | None:
+        """None for the device plugin API. One vendor's name never has another vendor's GPU."""
         if not self.dra or resource.avoids_dra:
             return None
-        if len(name := self.dra.driver or resource.name.partition("/")[0]) > 63:
+        domain = resource.name.partition("/")[0]
+        if len(name := self.dra.driver or _DRIVER_OF_DOMAIN.get(domain, domain)) > 63:
             raise Error(f"{name} is too long for a DRA driver's name: pass --dra-driver")
-        return name
+        return _DRIVERS.get(vendor, name) if name in _DRIVERS.values() else name
 
-    def plugin(self, resource: Resource) -> str:
+    def plugin(self, resource: Resource, vendor: int | None = None) -> str:
         """The name under which the kubelet knows the resource's devices."""
-        return self.dra_driver(resource) or resource.name
+        return self.dra_driver(resource, vendor) or resource.name
 
     def with_auto(self, named: Sequence[Resource]) -> tuple[Resource, ...]:
         """The resources of --auto come last, so they get only what the others leave."""

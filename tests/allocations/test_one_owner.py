@@ -365,7 +365,7 @@ def test_an_update_from_dra_that_stalls_offers_each_gpu_once(node, kubelet, api,
     assert (kubelet.healthy(I915), len(api.devices())) == ([], 2)
     old.stop()
     kubelet.wait_for(I915, healthy("card0-0", "card1-0"))
-    assert api.devices() == {}
+    until(lambda: api.devices() == {})
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from fastdp.cluster.api import Api
 from fastdp.cluster.condition import HEARTBEAT, Condition
 from fastdp.cluster.events import Event, Recorder
 from fastdp.daemon.servers import Servers
-from fastdp.health.changelog import ChangeLog
-from fastdp.health.counters import Counters
+from fastdp.health.roster import Roster
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Pod
 
@@ -119,8 +118,8 @@ def test_the_condition_is_kept_while_an_update_is_stalled(node, api):
 
 def test_a_restart_does_not_let_the_heartbeat_grow_old(api):
     def restarted():
-        servers, changes = Servers(Snapshot, None), ChangeLog(Counters())
-        return Condition(Api(str(api.kubeconfig)), "n1", Snapshot, changes, servers)
+        servers, roster = Servers(Snapshot, None), Roster("", None)
+        return Condition(Api(str(api.kubeconfig)), "n1", Snapshot, roster, servers)
 
     assert restarted().sync() == HEARTBEAT
     condition(api)["lastHeartbeatTime"] = events.timestamp(time.time() - 100)

@@ -124,7 +124,7 @@ def test_under_dra_each_vendor_has_a_driver(node, nvidia, api):
     node.tree.plug("0000:04:00.0", **AMD)
     nvidia.plug()
     node.start(*AUTO, *api.flags, "--dra")
-    drivers = ["amd.com", "gpu.intel.com", "nvidia.com"]
+    drivers = ["gpu.amd.com", "gpu.intel.com", "gpu.nvidia.com"]
     until(lambda: sorted(each["spec"]["driver"] for each in api.slices()) == drivers)
     for each in api.slices():
         driver, (device,) = each["spec"]["driver"], each["spec"]["devices"]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from fastdp.testing import Refused
+from fastdp.testing.client import Client
 
 from fakes import on_a_disk_that_can_hang
 from harness import FASTDP, I915, Queried, fetch, free_port, healthy, listed, refusal, until
@@ -87,21 +88,21 @@ def test_a_hung_state_disk_delays_no_news(node, uevents):
     until((node.tree.root / f"state/wedged/{wedged.address}.json").exists)
 
 
-@pytest.mark.parametrize("then_fails", [False, True])
-def test_a_hung_state_disk_does_not_hold_up_allocate(node, then_fails):
-    gpu = node.tree.plug()
+@pytest.mark.parametrize("trouble", ["hang", "fail"])
+def test_a_bad_state_disk_fails_no_pod_and_starts_none_without_its_links(node, trouble):
+    gpu, _ = node.tree.plug(), node.tree.plug()
     node.command = on_a_disk_that_can_hang(node.tree.root / "state")
-    daemon = node.start("--bypath", "links")
+    node.start("--bypath", "links")
     node.kubelet.wait_for(I915)
-    hang = node.touch("/state.hang")
-    (mount,) = node.kubelet.allocate(I915, ["card0-0"]).mounts
-    daemon.wait_for_log("will be late")
-    if then_fails:
-        hang = hang.rename(hang.with_suffix(".fail"))
-        daemon.wait_for_log("cannot make by-path links")
-    hang.unlink()
-    node.tree.plug()  # The links are looked after at each change, and every 30 s.
-    until(lambda: all(Path(mount.host_path, link.name).is_symlink() for link in gpu.links))
+    node.kubelet.allocate(I915, ["card1-0"])
+    marker, client = node.touch(f"/state.{trouble}"), Client(node.sockets()[0])
+    (mount,) = client.allocate(["card0-0"]).mounts
+    with pytest.raises(Refused, match="cannot make by-path links"):
+        client.pre_start(["card0-0"])
+    client.pre_start(["card1-0"])  # Its links are there already.
+    marker.unlink()
+    client.pre_start(["card0-0"])
+    assert all(Path(mount.host_path, link.name).is_symlink() for link in gpu.links)
 
 
 def test_a_wedge_is_saved_once_the_disk_has_room(node, uevents):

@@ -79,10 +79,11 @@ def test_a_folder_that_is_handed_out_again_gets_its_grace_again(tree):
     cards = Tree(str(tree.root / "sys"), str(tree.root / "dev")).scan()
     links = LinkFolders(str(tree.root))
     folder = links.folder(I915, cards)
+    links.make(I915, cards)
     links.drop_unused(I915, set, grace=0)
 
     def hand_out_meanwhile():
-        links.folder(I915, cards)
+        links.make(I915, cards)
         return set()
 
     links.drop_unused(I915, hand_out_meanwhile, grace=0)

@@ -55,7 +55,11 @@ def resolve(node, outcome):
 
 def leftovers(node):
     found = (path for name in ("cdi", "state") for path in (node.tree.root / name).rglob("*"))
-    return [path for path in found if path.is_file() and path.parent.name != "allocations-v1"]
+    return [
+        path
+        for path in found
+        if path.is_file() and path.parent.name not in ("allocations-v1", "roster-v1")
+    ]
 
 
 @pytest.mark.parametrize("version", ["v1.DRAPlugin", "v1beta1.DRAPlugin"])

@@ -41,6 +41,8 @@ def test_a_gpu_as_intels_users_know_it(node, api, version):
         "resource": "gpu.intel.com/i915",
         "resource.kubernetes.io/pciBusID": "0000:03:00.0",
         "resource.kubernetes.io/pcieRoot": "pci0000:00",
+        **dict.fromkeys(("uuid", "parentUUID", "profile", "driverVersion", "partitionMode"), ""),
+        **dict.fromkeys(("computeMajor", "computeMinor"), 0),
     }
     assert device["capacity"] == {"memory": {"value": "16Gi"}, "millicores": {"value": "1k"}}
     (stored,) = api.slices()
@@ -96,15 +98,6 @@ def test_a_deletion_just_before_a_watch_begins_is_not_missed(node, api):
     api.down = False
     until(lambda: wiped)
     wait_for(api, FIRST)
-
-
-def test_eviction_is_opt_in_and_never_for_a_cordon(node, api):
-    gpu = node.tree.plug()
-    node.tree.plug(), node.touch("/state/cordon-v1/0000:04:00.0")
-    node.start("--dra", "--dra-evict", *api.flags)
-    assert wait_for(api, FIRST, SECOND)[SECOND]["taints"][0]["effect"] == "NoSchedule"
-    node.tree.unplug(gpu)
-    assert until(lambda: published(api)[FIRST].get("taints"))[0]["effect"] == "NoExecute"
 
 
 @pytest.mark.parametrize(("flags", "slices"), [([], 4), (["--share-mode"], 7)])

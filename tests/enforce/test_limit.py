@@ -45,14 +45,23 @@ class Rig:
         self._api.objects[f"namespaces/team/resourceclaims/{claim}"]["status"]["reservedFor"] = (
             users
         )
+        for pod in pods:
+            self._pod_resources.join(pod, claim)
 
-    def prepare(self, name, *devices, pod="p", admin=False, **consumed):
+    def prepare(self, *arguments, **options):
+        assert not self.refusal(*arguments, **options)
+
+    def refusal(self, name, *devices, pod="p", admin=False, **consumed):
         share = {"shareID": name, "consumedCapacity": {"millicores": "250"} | consumed}
         claim = self._api.allocate(name, *devices, **({"adminAccess": True} if admin else share))
         self.reserve(name, pod)
-        self._pod_resources.hold_claim(pod, name, *devices)
-        outcome = self.driver.prepare(claim)[claim.uid]
-        assert not outcome.error
+        held = self._pod_resources.pods[pod].containers[0].dynamic_resources[-1].claim_resources
+        for device in devices:
+            held.add(driver_name="gpu.intel.com", device_name=device)
+        return self.driver.prepare(claim)[claim.uid].error
+
+    def has_spec(self, claim):
+        return any(self._node.tree.root.glob(f"cdi/*_{claim}-uid.json"))
 
     def shown(self):
         """The first pod on the first GPU, as /devices has it."""
@@ -139,25 +148,34 @@ def test_a_claim_from_the_last_release_gets_its_limit(node, rig):
     until(lambda: limits(limit) == {ONE: 3 * GI})
 
 
-def test_a_limit_that_is_not_set_is_not_claimed(rig):
-    limit = rig.cgroup(has_dmem=False)
+def test_no_pod_starts_until_its_limit_is_set(rig):
     rig.start()
-    rig.prepare("a", FIRST, memory="3Gi")
+    assert "none of its pods has a cgroup" in rig.refusal("a", FIRST, memory="3Gi")
+    limit = rig.cgroup(has_dmem=False)
+    assert "cannot write dmem.max" in rig.refusal("a", FIRST, memory="3Gi")
     assert (rig.shown()["enforced_by"], limit.exists()) == ([], False)
-    assert "cannot write dmem.max" in rig.shown()["enforcement_notes"][0]
     for parent in limit.parents[1], limit.parents[2]:
         assert "+dmem" in (parent / "cgroup.subtree_control").read_text()
 
     limit.symlink_to("/dev/null")  # It takes every write and keeps none.
-    until(lambda: "did not take the limit" in rig.shown()["enforcement_notes"][0])
+    assert "did not take the limit" in rig.refusal("a", FIRST, memory="3Gi")
+    until(lambda: not rig.has_spec("a"))
     rig.reset(limit)
-    until(lambda: rig.shown()["enforced_by"] == ["limit"])
+    rig.prepare("a", FIRST, memory="3Gi")
+    assert (limits(limit), rig.has_spec("a")) == ({ONE: 3 * GI}, True)
+
+
+def test_a_gpu_that_can_have_no_limit_takes_only_whole_claims(rig):
+    rig.capacity.unlink()
+    rig.cgroup(), rig.start()
+    assert "no dmem region for it; add `evict`" in rig.refusal("a", FIRST, memory="3Gi")
+    rig.prepare("whole", SECOND, millicores="1k")
 
 
 def test_no_region_is_said_once(rig):
     rig.capacity.unlink()
     limit = rig.cgroup()
-    rig.start()
+    rig.start("--enforce", "limit,evict")
     rig.prepare("a", FIRST, memory="3Gi"), rig.prepare("b", FIRST, memory="1Gi")
     assert (rig.shown()["enforced_by"], limits(limit)) == ([], {})
     assert "no dmem region" in rig.shown()["enforcement_notes"][0]
@@ -212,12 +230,61 @@ def test_a_claim_that_cannot_be_read_gives_no_pod_too_low_a_limit(rig, api):
     )
     rig.reserve("big", "p", "late"), rig.reserve("other", "q", "joiner")
     late, joiner = rig.cgroup("kubepods/podlate-1"), rig.cgroup("kubepods/podjoiner-1")
-    rig.prepare("own", FIRST, pod="late", memory="1Gi")
+    assert "500 etcd" in rig.refusal("own", FIRST, pod="late", memory="1Gi")
+    until(lambda: not rig.has_spec("big"))  # Nor can it start with the claim that it has joined.
     assert not limits(late)
     until(lambda: limits(joiner) == {TILE0: GI, TILE1: GI})
     until(lambda: "unconfirmed" in str(rig.queried.json("devices")[0]["pods"]))
     api.answer = answer
-    until(lambda: limits(late) == {ONE: 9 * GI})
+    rig.prepare("own", FIRST, pod="late", memory="1Gi")
+    assert limits(late) == {ONE: 9 * GI}
+    until(lambda: rig.has_spec("big"))
+
+
+def test_a_pod_that_comes_after_an_outage_has_its_limit_when_prepare_returns(rig, api):
+    rig.cgroup(), rig.start()
+    rig.prepare("a", FIRST, memory="3Gi")
+    api.down = True
+    rig.reserve("a", "p", "joiner"), rig.cgroup("kubepods/podjoiner-1")
+    rig.queried.daemon.wait_for_log("cannot find pods that share a claim")
+    api.down = False
+    limit = rig.cgroup("kubepods/podnew-1")
+    rig.prepare("b", FIRST, pod="new", memory="1Gi")
+    assert limits(limit) == {ONE: GI}
+
+
+def test_a_pod_with_no_gpu_costs_no_call_and_one_that_joins_costs_one(rig, api, pod_resources):
+    rig.start()
+    for number in range(20):
+        rig.cgroup(f"kubepods/podp{number}-1")
+        rig.prepare(f"c{number}", FIRST, pod=f"p{number}", memory="100Mi")
+    reads = []
+    api.intercept = lambda _, path: reads.append(path) if "resourceclaims" in path else None
+    for number in range(3):
+        looks = pod_resources.calls
+        rig.cgroup(f"kubepods/podplain{number}-1")
+        until(lambda looks=looks: pod_resources.calls > looks)
+    rig.reserve("c7", "p7", "late")
+    late = rig.cgroup("kubepods/podlate-1")
+    until(lambda: limits(late))
+    assert {path.rpartition("/")[2] for path in reads} == {"c7"}
+
+
+def test_the_pods_of_a_pod_group_get_their_limits(rig, api, pod_resources):
+    def add(pod):
+        api.objects[f"/api/v1/namespaces/team/pods/{pod}"] = {"metadata": {"uid": f"{pod}-1"}}
+        pod_resources.join(pod, "c")
+        return rig.cgroup(f"kubepods/pod{pod}-1")
+
+    claim = api.allocate("c", FIRST, shareID="c", consumedCapacity={"memory": "3Gi"})
+    group = {"apiGroup": "scheduling.k8s.io", "resource": "podgroups", "name": "g", "uid": "g-1"}
+    api.objects["namespaces/team/resourceclaims/c"]["status"]["reservedFor"] = [group]
+    first = add("first")
+    rig.start()
+    assert not rig.driver.prepare(claim)[claim.uid].error
+    assert limits(first) == {ONE: 3 * GI}
+    second = add("second")
+    until(lambda: limits(second) == {ONE: 3 * GI})
 
 
 def test_claims_from_templates_are_read_once(node, rig, api):

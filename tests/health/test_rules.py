@@ -23,7 +23,7 @@ def test_a_gpu_at_its_limit_does_not_flap():
         reason = None if second % 15 else f"hot at {second}"
         verdicts = rules.on_time(verdicts, at(second))
         verdicts = rules.on_reading(verdicts, "temperature", reason, at(second), hold_down=15)
-        assert verdicts["temperature"].fault == ("temperature", "hot at 0", 1000)
+        assert verdicts["temperature"].fault[:3] == ("temperature", "hot at 0", 1000)
     assert rules.on_time(verdicts, at(109))
     assert not rules.on_time(verdicts, at(110))  # good since 95
 
@@ -32,7 +32,7 @@ def test_a_reset_that_never_finishes_lasts():
     resetting = after(devscan.RESET_BEGUN)
     assert rules.on_time(resetting, at(59)) == resetting
     failed = rules.on_time(resetting, at(60))
-    assert failed["reset"].fault == ("reset", "a reset never finished", 1060)
+    assert failed["reset"].fault[:3] == ("reset", "a reset never finished", 1060)
     assert rules.on_time(failed, at(1e9)) == failed
     assert on_signal(failed, devscan.RESET_DONE, "", at(61), 15) == {}
 

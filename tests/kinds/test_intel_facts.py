@@ -33,7 +33,7 @@ def test_xe_is_shared_by_memory_and_an_unknown_size_gets_a_warning(node, api):
     daemon = node.start("--dra", "--share-mode", "--cgroup-root", capacity.parent, *api.flags)
     daemon.wait_for_log("published 2 devices")
     sizes = [each["capacity"].get("memory", {}).get("value") for each in api.devices().values()]
-    assert sizes == ["12Gi", None]
+    assert sizes == ["12Gi", "0"]
     assert "the VRAM of 0000-04-00-0-0x56a0 is unknown" in daemon.log
     assert daemon.log.count("set `memory:`") == 1
     assert "--set privileged=true" in daemon.log
@@ -56,5 +56,5 @@ def test_current_cards_have_their_model_and_intels_series(node, api):
         ["Pro A60", "Arc", "Arc Pro A-Series"],
         ["Flex 170", "Data Center Flex", "Data Center Flex"],
         ["B580", "Arc", "Arc B-Series"],
-        ["8086-1234", "Unknown", None],
+        ["8086-1234", "Unknown", "Unknown"],
     ]

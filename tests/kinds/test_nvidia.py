@@ -303,7 +303,7 @@ def test_dra_with_shares(node, nvidia, gpus, api):
     (piece,) = nvidia.divide(gpus[1], "3g.40gb")
     flags = "--dra", "--share-mode", "--mig-strategy=mixed", "--device-list-strategy=cdi-cri"
     daemon = node.start(*SERVE, *api.flags, *flags)
-    driver = node.kubelet.wait_for_driver("nvidia.com")
+    driver = node.kubelet.wait_for_driver("gpu.nvidia.com")
     daemon.wait_for_log("published 2 devices")
     devices = api.devices()
     whole, part = devices[gpus[0].uuid.lower()], devices[piece.lower()]
@@ -314,7 +314,7 @@ def test_dra_with_shares(node, nvidia, gpus, api):
         *("mig", "3g.40gb", gpus[1].uuid)
     ]
     share = {"shareID": "s", "consumedCapacity": {"millicores": "300", "memory": "3Gi"}}
-    claim = api.allocate("c", whole["name"], driver="nvidia.com", **share)
+    claim = api.allocate("c", whole["name"], driver="gpu.nvidia.com", **share)
     (prepared,) = driver.prepare(claim)[claim.uid].devices
     assert f"nvidia.com/gpu={gpus[0].uuid}" in prepared["cdi_devices"]
     assert "FASTDP_MILLICORES=300" in next((node.tree.root / "cdi").iterdir()).read_text()

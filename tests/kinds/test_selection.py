@@ -110,7 +110,7 @@ def test_vram_is_what_the_kernel_or_the_config_says_and_never_zero(node):
     assert [each["vram_bytes"] for each in node.listing().values()] == [*said, None]
     config = node.configure("resources: [{name: a.b/c, drm: , memory: 1Gi}]")
     sizes = [each["vram_bytes"] for each in node.listing("--config", config).values()]
-    assert sizes == [*said, 1 << 30]
+    assert sizes == [1 << 30] * 5  # An APU has far more than the VRAM that its driver reports.
 
 
 def test_the_table(node):

@@ -14,7 +14,7 @@ import pytest
 from test_library import WIDGET, serve
 
 from fastdp.dra.service import RESEND
-from fastdp.kubelet.handover import connections, peers
+from fastdp.kubelet.handover import peers
 from fastdp.kubelet.handover.peersocket import MAX_HELD
 from fastdp.kubelet.states import Action, Seen, State, step
 from fastdp.testing import Kubelet, Refused
@@ -435,12 +435,6 @@ def test_dra_updating_from_the_last_release_and_rolling_back(node, api, rule):
 def test_step(state, seen, then, action):
     facts = Seen(**dict.fromkeys(seen.split(), True))
     assert step(State[state], facts) == (State[then], Action[action])
-
-
-def test_only_headers_start_a_call():
-    ping, headers = b"\0\0\x08\x06" + bytes(5) + b"\1" * 8, b"\0\0\0\x01" + bytes(5)
-    assert not connections.starts_a_call(2 * ping)
-    assert connections.starts_a_call(ping + headers)
 
 
 def test_an_instance_that_holds_back_leaves_the_files_of_running_pods(node):

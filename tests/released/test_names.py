@@ -125,7 +125,7 @@ def test_a_slice_has_an_owner_and_stays_on_exit(node, api, assert_has):
     daemon = node.start(*api.flags, "--dra", "--dra-evict")
     until(lambda: published(api))
     node.tree.unplug(gpu)
-    until(lambda: published(api)[GPU].get("taints"))
+    until(lambda: "NoExecute" in str(published(api)))  # Only a fault that lasts evicts.
     assert daemon.stop() == 0
     taint = {"key": "gpu.intel.com/unhealthy", "value": "presence", "effect": "NoExecute"}
     spec = {"driver": "gpu.intel.com", "nodeName": "n1", "pool": {"name": "n1"}}

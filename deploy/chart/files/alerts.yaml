@@ -8,16 +8,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.node }}: {{ $labels.reason }}"
-      # A restart makes fastdp forget the GPU, so this looks back a day, until the GPU is seen again.
+      # The look back bridges a restart of fastdp.
       - alert: GpuMissing
         expr: |-
-          max by (node, resource, address) (max_over_time(fastdp_device_missing[1d]))
+          max by (node, resource, address) (max_over_time(fastdp_device_missing[5m]))
           unless on (node, address) (fastdp_device_healthy unless on (node, address) fastdp_device_missing)
           and on (node) fastdp_build_info
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} has vanished"
+      - alert: GpuNotServed
+        expr: max by (node, address, reason) (fastdp_gpu_unserved{cause="unusable"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} is not served: {{ $labels.reason }}"
       # These two go by the fault's time, since it may have passed between two scrapes.
       - alert: GpuMemoryError
         expr: |-
@@ -64,6 +70,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "fastdp on {{ $labels.node }} has refused an edit of its config"
+      - alert: FastdpNotice
+        expr: max by (node, reason) (fastdp_notices{reason!="CheckSettings"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "fastdp on {{ $labels.node }} reports {{ $labels.reason }}: see fastdp status"
       # A pod that is gone leaves no target. kube-state-metrics says whether its node went too.
       - alert: FastdpDown
         expr: |-

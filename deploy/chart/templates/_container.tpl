@@ -42,13 +42,19 @@ seccompProfile: {type: RuntimeDefault}
 seLinuxOptions: {type: container_device_plugin_t}
 {{- end }}
 
-{{/* `resources`, with each memory of `auto` filled in. */}}
-{{- define "fastdp.resources" -}}
+{{/* In MiB. */}}
+{{- define "fastdp.memory" -}}
 {{- $need := 45 }}
 {{- if include "fastdp.usesApi" . }}{{ $need = add $need 20 }}{{ end }}
 {{- if include "fastdp.usesQuery" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if include "fastdp.samples" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if or .Values.nvidia.enabled .Values.auto }}{{ $need = add $need 25 }}{{ end }}
+{{- $need }}
+{{- end }}
+
+{{/* `resources`, with each memory of `auto` filled in. */}}
+{{- define "fastdp.resources" -}}
+{{- $need := include "fastdp.memory" . | atoi }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- $limit := toString ($resources.limits).memory }}
 {{- if eq $limit "auto" }}
@@ -63,4 +69,35 @@ seLinuxOptions: {type: container_device_plugin_t}
 {{- $_ := set $resources.requests "memory" (ternary $limit (printf "%dMi" $need) $isLower) }}
 {{- end }}
 {{- toJson $resources }}
+{{- end }}
+
+{{- define "fastdp.image" -}}
+{{- with .Values.image.digest }}
+{{- printf "%s@%s" $.Values.image.repository . | quote }}
+{{- else }}
+{{- printf "%s:%s" .Values.image.repository (include "fastdp.text" .Values.image.tag) | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "fastdp.runtimeClass" -}}
+{{ or .Values.runtimeClassName (and .Values.nvidia.enabled (not .Values.auto) .Values.nvidia.runtimeClassName) "" }}
+{{- end }}
+
+{{/* The API server takes either a surge or unavailable pods, and Helm adds our surge to the values. */}}
+{{- define "fastdp.updateStrategy" -}}
+{{- $strategy := deepCopy (.Values.updateStrategy | default dict) }}
+{{- $rolling := $strategy.rollingUpdate | default dict }}
+{{- $none := list "0" "0%" "<nil>" }}
+{{- $surges := not (has (toString $rolling.maxSurge) $none) }}
+{{- $stops := not (has (toString $rolling.maxUnavailable) $none) }}
+{{- if eq (toString $strategy.type) "OnDelete" }}
+{{- $strategy = pick $strategy "type" }}
+{{- else if and $surges $stops (ne (toString $rolling.maxSurge) "1") }}
+{{- fail "updateStrategy.rollingUpdate: set maxSurge or maxUnavailable, and not both" }}
+{{- else if $stops }}
+{{- $_ := set $rolling "maxSurge" 0 }}
+{{- else if not $surges }}
+{{- $_ := set $rolling "maxUnavailable" 1 }}
+{{- end }}
+{{- toJson $strategy }}
 {{- end }}

@@ -15,6 +15,19 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- if kindIs "map" .Values.config }}{{ toYaml .Values.config }}{{ else }}{{ .Values.config | default "" }}{{ end }}
 {{- end }}
 
+{{/* The files of /etc/fastdp, as JSON. */}}
+{{- define "fastdp.files" -}}
+{{- $files := deepCopy (.Values.configFiles | default dict) }}
+{{- with .Values.config }}{{ $_ := set $files "config.yaml" (include "fastdp.config" $) }}{{ end }}
+{{- with .Values.nvidia.config }}{{ $_ := set $files "nvidia.yaml" . }}{{ end }}
+{{- toJson $files }}
+{{- end }}
+
+{{/* Helm reads every number as a float, and would print 20260101 as 2.0260101e+07. */}}
+{{- define "fastdp.text" -}}
+{{ ternary (int64 .) . (kindIs "float64" .) }}
+{{- end }}
+
 {{/* What to search for keys: the flags, and the config with no comments, aliases or variables if Helm can read it. */}}
 {{- define "fastdp.settings" -}}
 {{- $text := include "fastdp.config" . }}
@@ -140,7 +153,7 @@ paths:
 {{- if .Values.nodeLabels.enabled }}
 {{- $labels := list }}
 {{- range $key, $value := .Values.nodeLabels.extra }}
-{{- $labels = append $labels (printf "%s=%v" $key $value) }}
+{{- $labels = append $labels (printf "%s=%s" $key (include "fastdp.text" $value)) }}
 {{- end }}
 - {{ printf "--node-labels=%s" (join "," $labels) | quote }}
 {{- end }}

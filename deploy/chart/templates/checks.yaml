@@ -28,3 +28,47 @@
 {{- fail (printf "config: put the values of labels and variables in quotes, since Helm has changed one: %s" .) }}
 {{- end }}
 {{- end }}
+{{- range $name, $value := dict "config.yaml" "config" "nvidia.yaml" "nvidia.config" }}
+{{- if and (hasKey ($.Values.configFiles | default dict) $name) (ternary $.Values.config $nvidia.config (eq $value "config")) }}
+{{- fail (printf "configFiles: %s is the name of the file that %s makes" $name $value) }}
+{{- end }}
+{{- end }}
+
+{{- /* The API server would take each of the rest, and the pod would never work. */}}
+{{- if and (include "fastdp.usesQuery" .) (eq (int .Values.query.port) (int .Values.probePort)) }}
+{{- fail "query.port and probePort must differ" }}
+{{- end }}
+{{- $args := printf " %s " (join " " .Values.args) }}
+{{- $flags := dict "probe-port" "probePort" }}
+{{- if not (or (include "fastdp.usesApi" .) (contains "-kubeconfig" $args)) }}
+{{- $flags = merge $flags (dict "dra" "dra.enabled" "events" "events.enabled" "node-cordons" "nodeCordons.enabled" "node-labels" "nodeLabels.enabled" "delete-rejected-pods" "deleteRejectedPods" "enforce" "enforce.means") }}
+{{- end }}
+{{- if not .Values.extraVolumeMounts }}
+{{- $flags = merge $flags (dict "state-dir" "stateDir" "device-plugin-path" "devicePluginPath" "plugin-directory" "devicePluginPath" "kubelet-dir" "kubeletDir" "cdi-dir" "cdi.dir") }}
+{{- end }}
+{{- if eq .Values.registration "watcher" }}
+{{- $_ := set $flags "registration" "registration" }}
+{{- end }}
+{{- range $flag, $value := $flags }}
+{{- if regexMatch (printf " --?%s[ =]" $flag) (replace (printf "-%s=false" $flag) "" $args) }}
+{{- fail (printf "args: set the value %s instead of --%s, since the pod must change with it" $value $flag) }}
+{{- end }}
+{{- end }}
+{{- $security := merge (dict) (.Values.securityContext | default dict) (omit (.Values.podSecurityContext | default dict) "runAsUser") }}
+{{- if or $security.runAsNonRoot $security.runAsUser }}
+{{- fail "securityContext: fastdp must run as root, since the kubelet's sockets belong to root" }}
+{{- end }}
+{{- $limit := toString ((.Values.resources).limits).memory }}
+{{- if regexMatch "^[0-9.e+]+([kKMG]i?|m)?$" $limit }}
+{{- $unit := regexFind "[kKMGm]" $limit }}
+{{- $mebibytes := mulf (regexFind "^[0-9.e+]+" $limit | float64) (get (dict "m" 0 "" 0.000001 "k" 0.001 "K" 0.001 "M" 1 "G" 1000) $unit) }}
+{{- if lt $mebibytes (subf (include "fastdp.memory" .) 10) }}
+{{- fail (printf "resources.limits.memory: %s is too little, since these features need %sMi" $limit (include "fastdp.memory" .)) }}
+{{- end }}
+{{- end }}
+{{- /* Under `helm template`, every lookup is empty. */}}
+{{- with include "fastdp.runtimeClass" . }}
+{{- if and (lookup "v1" "Namespace" "" "kube-system") (not (lookup "node.k8s.io/v1" "RuntimeClass" "" .)) }}
+{{- fail (printf "the cluster has no RuntimeClass %s: create it, or set nvidia.runtimeClassName and runtimeClassName to \"\"" .) }}
+{{- end }}
+{{- end }}

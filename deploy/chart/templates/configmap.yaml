@@ -1,11 +1,7 @@
-{{- if or .Values.config .Values.configFiles .Values.nvidia.config }}
-{{- $files := dict "config.yaml" (include "fastdp.config" .) }}
-{{- with .Values.nvidia.config }}
-{{- $_ := set $files "nvidia.yaml" . }}
-{{- end }}
+{{- with include "fastdp.files" . | fromJson }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "fastdp.metadata" . | nindent 2 }}
-data: {{ merge $files .Values.configFiles | toJson }}
+  {{- include "fastdp.metadata" $ | nindent 2 }}
+data: {{ toJson . }}
 {{- end }}

@@ -1,7 +1,6 @@
-{{- $nvidia := .Values.nvidia }}
 {{- $api := include "fastdp.usesApi" . }}
 {{- $hostPaths := (include "fastdp.hostPaths" . | fromYaml).paths }}
-{{- $configMap := or .Values.config .Values.configFiles $nvidia.config }}
+{{- $configMap := include "fastdp.files" . | fromJson }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,8 +9,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: {{ .Release.Name }}
-  {{- $strategy := .Values.updateStrategy }}
-  updateStrategy: {{ ternary (pick $strategy "type") $strategy (eq $strategy.type "OnDelete") | toJson }}
+  updateStrategy: {{ include "fastdp.updateStrategy" . }}
   template:
     metadata:
       labels: {{ include "fastdp.labels" (list . .Values.podLabels) }}
@@ -26,7 +24,7 @@ spec:
       {{- if $api }}
       serviceAccountName: {{ .Release.Name }}
       {{- end }}
-      {{- with or .Values.runtimeClassName (and $nvidia.enabled (not .Values.auto) $nvidia.runtimeClassName) }}
+      {{- with include "fastdp.runtimeClass" . }}
       runtimeClassName: {{ quote . }}
       {{- end }}
       {{- with .Values.podSecurityContext }}
@@ -42,11 +40,7 @@ spec:
       {{- end }}
       containers:
         - name: fastdp
-          {{- with .Values.image.digest }}
-          image: "{{ $.Values.image.repository }}@{{ . }}"
-          {{- else }}
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag }}"
-          {{- end }}
+          image: {{ include "fastdp.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             {{- include "fastdp.args" . | nindent 12 }}

@@ -8,16 +8,35 @@
 {{- end }}
 {{- $classes := deepCopy (.Values.dra.classes | default dict) }}
 
+{{- /* Beside one vendor's name, each vendor's GPUs have their own. */}}
+{{- $vendors := dict "gpu.intel.com" "intel" "gpu.amd.com" "amd" "gpu.nvidia.com" "nvidia" }}
+{{- $drivers := list $driver }}
+{{- range $name, $vendor := ternary (omit $vendors $driver) dict (hasKey $vendors $driver) }}
+{{- $isNamed := or (contains $vendor (join " " $.Values.args)) (and (eq $vendor "nvidia") $.Values.nvidia.enabled) }}
+{{- if or $isNamed $.Values.auto $.Values.config (regexMatch "-(auto|driver)" (join " " $.Values.args)) }}
+{{- $drivers = append $drivers $name }}
+{{- end }}
+{{- end }}
+
 {{- /* Every release of a driver wants the class of its GPUs. The first one keeps it. */}}
-{{- $found := lookup $version "DeviceClass" "" $driver }}
+{{- range $name := $drivers }}
+{{- $found := lookup $version "DeviceClass" "" $name }}
 {{- $owner := ($found.metadata).annotations | default dict }}
-{{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") .Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") .Release.Namespace) }}
-{{- if and (not (hasKey $classes $driver)) (or $isOurs (not (hasKey $owner "meta.helm.sh/release-name"))) }}
-{{- $_ := set $classes $driver dict }}
+{{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") $.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $.Release.Namespace) }}
+{{- if and (not (hasKey $classes $name)) (or $isOurs (not $found)) }}
+{{- $_ := set $classes $name dict }}
+{{- end }}
 {{- end }}
 
 {{- range $name, $given := $classes }}
 {{- $class := ternary (dict "selector" $given) $given (kindIs "string" $given) }}
+{{- $driver := $driver }}
+{{- range $other, $vendor := ternary $vendors dict (hasKey $vendors $driver) }}
+{{- if or (hasSuffix (printf "%s.com" $vendor) $name) (regexMatch (printf "^[^/]*%s\\.com/" $vendor) ($class.extendedResourceName | default "")) }}
+{{- $driver = $other }}
+{{- end }}
+{{- end }}
+{{- $driver = $class.driver | default $driver }}
 {{- $selector := $class.selector }}
 {{- if and (not $selector) (eq $name $driver) }}
 {{- $selector = printf "device.attributes[%q].type in ['gpu', 'vf']" $driver }}

@@ -25,11 +25,14 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- end }}
+  {{- if or .Values.dra.evict (has "limit" .Values.enforce.means) }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- end }}
   {{- if .Values.events.enabled }}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if or .Values.events.enabled .Values.nodeCordons.enabled }}
+  {{- if or .Values.events.enabled .Values.nodeCordons.enabled .Values.dra.evict }}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   {{- end }}
   {{- if include "fastdp.watchesNode" . }}

@@ -22,6 +22,8 @@ class Allotment(NamedTuple):
     cdi_devices: tuple[str, ...] = ()
     """The device's own. They are recorded so that a repeated Prepare gives the same answer."""
     terms: Terms | None = None
+    position: int | None = None
+    """Among all of the claim's devices, which may be of several drivers."""
 
 
 class Claim(NamedTuple):
@@ -34,10 +36,19 @@ class Claim(NamedTuple):
     mounts: frozenset[str] | None = frozenset()
     """The host paths that its spec has ever named. A running container may have an earlier one.
     None if the record does not say."""
+    aliases: int = 0
+    """How many extra CDI names the kubelet has been given for it."""
 
     def holders(self, driver: str) -> list[Holder]:
         return [
-            Holder(f"{self.uid}/{index}", driver, (each.device,), (), self.share(each), each.terms)
+            Holder(
+                f"{driver}/{self.uid}/{index}",
+                driver,
+                (each.device,),
+                (),
+                self.share(each),
+                each.terms,
+            )
             for index, each in enumerate(self.devices)
         ]
 
@@ -54,6 +65,7 @@ def to_json(claim: Claim) -> str:
         "name": claim.name,
         "devices": [d._asdict() | {"terms": d.terms and d.terms.encode()} for d in claim.devices],
         "pods": dict(claim.pods),
+        "aliases": claim.aliases,
     }
     if claim.mounts is not None:
         record["mounts"] = sorted(claim.mounts)
@@ -66,7 +78,14 @@ def from_record(uid: str, record: object) -> Claim:
         case {"namespace": str(space), "name": str(name), "devices": list(devices), **more}:
             pods = _pods(more.get("pods", {}))
             mounts = frozenset(_strings(more["mounts"])) if "mounts" in more else None
-            return Claim(uid, space, name, tuple(map(_allotment, devices)), pods, mounts)
+            allotments, aliases = tuple(map(_allotment, devices)), _count(more.get("aliases"))
+            return Claim(uid, space, name, allotments, pods, mounts, aliases or 0)
+    raise ValueError(record)
+
+
+def _count(record: object) -> int | None:
+    if record is None or (isinstance(record, int) and 0 <= record < 100_000):
+        return record
     raise ValueError(record)
 
 
@@ -96,5 +115,6 @@ def _allotment(record: object) -> Allotment:
         }:
             cdi = _strings(more.get("cdi_devices", []))
             terms = Terms.decode(more["terms"]) if more.get("terms") else None
-            return Allotment(request, pool, device, admin, share_id, millicores, memory, cdi, terms)
+            later = cdi, terms, _count(more.get("position"))
+            return Allotment(request, pool, device, admin, share_id, millicores, memory, *later)
     raise ValueError(record)

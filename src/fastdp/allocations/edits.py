@@ -1,22 +1,29 @@
 """Works out what a container gets, and keeps the host files that this refers to up to date."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fastdp.allocations.gate import Refused
+from fastdp.allocations.replay import uses_spec
 from fastdp.inventory.capabilities import AddsEdits, KeepsFiles
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import ContainerEdits, Device, Mount, Node, combine
-from fastdp.settings import Config, Extra, Resource
+from fastdp.inventory.terms import Allocation
+from fastdp.model import ContainerEdits, Device, Error, Mount, Node, combine
+from fastdp.runtime.calls import Pool
+from fastdp.settings import Config, Extra
 
 if TYPE_CHECKING:
     from fastdp.allocations.cdi import CdiSpec
 
 log = logging.getLogger(__name__)
+
+
+_SPEC_TIMEOUT = 2.0  # Seconds. The kubelet admits no other pod while it waits for us.
 
 
 class Editor:
@@ -26,6 +33,7 @@ class Editor:
         self._cdi, self._spec_config, self._snapshot = config.cdi, config.specs, snapshot
         self._keeps_links = config.bypath == "links"
         self._specs: dict[str, CdiSpec] = {}  # By resource.
+        self._writers = Pool(4, "specs")
 
     def adds_nothing(self, item: Item) -> bool:
         """Whether a container with this item alone is sure to get just what its Device says."""
@@ -37,11 +45,29 @@ class Editor:
         if not items:
             return ContainerEdits()
         edits, first = _of_devices(items), items[0]
-        spec = self.spec(first.resource.name) if self._cdi and first.kind.is_hardware else None
-        return _complete(spec.edits(items, edits) if spec and spec.sync() else edits, first, items)
+        if self._cdi and first.kind.is_hardware and self._sync_spec(first.resource.name):
+            edits = self.spec(first.resource.name).edits(items, edits)
+        with contextlib.suppress(Error):  # A refusal would fail the pod, but a start is retried.
+            _make_files(first, items)
+        return _complete(edits, first, items)
+
+    def before_start(self, held: Sequence[Allocation]) -> None:
+        """Brings the files that a container's reply names up to date. Raises Refused."""
+        placement = self._snapshot().placement
+        entries = list(filter(None, (placement.by_key.get(each.terms.key) for each in held)))
+        for first in held[:1]:
+            if uses_spec(first.holder) and not self._sync_spec(first.terms.plugin):
+                raise Refused("other", "its CDI spec cannot be written")
+            try:
+                if entries and isinstance(kind := entries[0].kind, KeepsFiles):
+                    kind.make_files(first.terms.resource, [each.unit for each in entries])
+            except Error as error:
+                raise Refused("other", str(error)) from None
+        self.pre_start(placement.in_order([each for each in entries if isinstance(each, Item)]))
 
     def for_claim(self, item: Item, together: Sequence[Item]) -> ContainerEdits:
         """What `item`'s resource gives a container with these items, which are of its kind."""
+        _make_files(item, together)
         return _complete(_of_devices(together), item, together)
 
     def go_together(self, one: Item, other: Item) -> bool:
@@ -58,13 +84,23 @@ class Editor:
             self._specs.setdefault(resource, CdiSpec(resource, self._snapshot, self._spec_config))
         return self._specs[resource]
 
-    def pre_start(self, resource: Resource, items: Sequence[Item]) -> None:
-        """Runs a library user's hook, if the resource has one. Raises Refused if that fails."""
+    def pre_start(self, items: Sequence[Item]) -> None:
+        """Runs the hooks of a library user's resources. Raises Refused if one fails."""
+        for resource in dict.fromkeys(item.resource for item in items):
+            devices = {item.unit.key: item.device for item in items if item.resource == resource}
+            try:
+                if resource.pre_start:
+                    resource.pre_start(list(devices.values()))
+            except Exception as error:
+                raise Refused("other", f"pre-start failed: {error}") from None
+
+    def _sync_spec(self, resource: str) -> bool:
+        writing = self._writers.submit(self.spec(resource).sync)
         try:
-            if resource.pre_start:
-                resource.pre_start(list({item.unit.key: item.device for item in items}.values()))
-        except Exception as error:
-            raise Refused("other", f"pre-start failed: {error}") from None
+            return writing.result(_SPEC_TIMEOUT)
+        except TimeoutError:
+            writing.cancel()
+            return False
 
 
 def unselected(placement: Placement) -> Iterator[tuple[str, Item]]:
@@ -75,6 +111,11 @@ def unselected(placement: Placement) -> Iterator[tuple[str, Item]]:
             nodes = [Node(kind.config.host.reported_path(path)) for path in unit.nodes]
             resource, device = replace(of_kind[kind], extra=Extra()), Device(unit.name, nodes=nodes)
             yield unit.hardware.dra_name, Item.of(unit, kind, resource, device)
+
+
+def _make_files(item: Item, together: Sequence[Item]) -> None:
+    if isinstance(item.kind, KeepsFiles):
+        item.kind.make_files(item.resource.name, [each.unit for each in together])
 
 
 def _of_devices(items: Sequence[Item]) -> ContainerEdits:

@@ -2,14 +2,17 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
+from fastdp.allocations import replay
+from fastdp.allocations.resolve import follow
 from fastdp.health.counters import Counters
 from fastdp.inventory.capabilities import ValidatesRequests
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot, Wait
-from fastdp.inventory.terms import Allocation, Holder, Share
+from fastdp.inventory.terms import Allocation, Holder, Origin, Share
 from fastdp.model import Error, explain, is_lost
 
 SETTLE = 2.0
@@ -52,10 +55,11 @@ class Gate:
         snapshot: Callable[[], Snapshot],
         counters: Counters,
         on_grant: Callable[[], object],
+        on_start: Callable[[Sequence[Allocation]], object],
     ) -> None:
-        """`snapshot` is called with the lock held, as `pending` and `forget_before` must be."""
+        """`snapshot` and `on_start` are called with the lock held, as the last two methods are."""
         self._lock, self._snapshot, self._counters = lock, snapshot, counters
-        self._on_grant, self._grants = on_grant, dict[object, Grant]()
+        self._on_grant, self._on_start, self._grants = on_grant, on_start, dict[object, Grant]()
 
     def admit(self, plugin: str, ids: Sequence[str], share: Share | None = None) -> Grant:
         """Checks and records in one step. `share` says what a claim wants. Raises Refused."""
@@ -79,9 +83,46 @@ class Gate:
                 for resource in resources[:1]:
                     self._counters.count(resource.name, "refusal", refusal.cause)
                 raise refusal from None
-            grant = self._grants[plugin, holder.ids, share and share.uid] = Grant(holder, items)
+            grant = Grant(holder, items)
+            self._grants[plugin, frozenset(ids), share and share.uid] = grant
         self._on_grant()
         return grant
+
+    def admit_start(self, plugin: str, ids: Sequence[str]) -> Sequence[Allocation]:
+        """Checks that a container's IDs still lead to GPUs that it may use. Raises Refused."""
+        with self._lock:
+            snapshot = self._snapshot()
+            holders = self._holders(plugin, frozenset(ids), snapshot)
+            for held in holders:
+                if reason := replay.objection(held, snapshot):
+                    self._counters.count(plugin, "refusal", "other")
+                    raise Refused("other", f"{reason}; delete the pod to get a new allocation")
+            if holders:
+                self._on_start(found := [each for held in holders for each in held])
+                return found
+        # No record shows the container, so it passes only if a new one would.
+        with self.admit(plugin, ids) as items:
+            return list(Grant(Holder("", plugin, tuple(ids)), items).allocations())
+
+    def _holders(
+        self, plugin: str, ids: frozenset[str], snapshot: Snapshot
+    ) -> list[list[Allocation]]:
+        """The records may still show an ended pod with these IDs, so a new grant comes first."""
+        if grant := self._grants.get((plugin, ids, None)):
+            return [
+                [
+                    each._replace(
+                        terms=follow(each.terms, snapshot.placement),
+                        origin=Origin(each.terms.parts, ""),
+                    )
+                    for each in grant.allocations()
+                ]
+            ]
+        by_holder = defaultdict(list)
+        for each in snapshot.every_allocation():
+            if each.terms.plugin == plugin and ids == set(each.holder.ids):
+                by_holder[each.holder.key].append(each)
+        return list(by_holder.values())
 
     def pending(self) -> list[Allocation]:
         return [each for grant in self._grants.values() for each in grant.allocations()]

@@ -11,7 +11,8 @@ from typing import Any
 
 from fastdp.host import files, statefile
 from fastdp.inventory.snapshot import Reservation, Snapshot
-from fastdp.inventory.terms import Allocation, Holder, Terms
+from fastdp.inventory.terms import Allocation, Holder, Origin, Terms
+from fastdp.inventory.unit import Part
 from fastdp.model import Container
 from fastdp.parsing.names import slug
 
@@ -82,6 +83,7 @@ def _encode(content: _Content) -> dict[str, object]:
             "ids": each.ids,
             "terms": each.terms.encode(),
             "ours": each.is_ours,
+            "origin": each.origin and [sorted(each.origin.parts), each.origin.boot_id],
         }
         for each in held
     ]
@@ -94,5 +96,12 @@ def _decode(record: dict[str, Any]) -> _Content:
         terms, ids = Terms.decode(each["terms"]), tuple(map(str, each["ids"]))
         containers = tuple(Container(*map(str, names)) for names in each["containers"])
         holder = Holder(str(each["holder"]), terms.plugin, ids, containers)
-        held.append(Allocation(holder, terms, ids, bool(each["ours"])))
+        if not (ids and holder.key and (containers or terms.is_dra)):
+            raise ValueError(each)
+        origin = _origin(*each["origin"]) if each.get("origin") else None
+        held.append(Allocation(holder, terms, ids, bool(each["ours"]), origin))
     return list(map(Terms.decode, record["offered"])), held
+
+
+def _origin(parts: Any, boot_id: object) -> Origin:
+    return Origin(frozenset(Part(str(name), str(piece)) for name, piece in parts), str(boot_id))

@@ -13,15 +13,29 @@ from functools import cache
 from fastdp.allocations.reading import Reading
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Entry, Placement
-from fastdp.inventory.terms import Allocation, Holder, Terms, is_driver, naming, parts_of
+from fastdp.inventory.terms import Allocation, Holder, Origin, Terms, is_driver, naming, parts_of
 
 _SHARE_NUMBER = re.compile(r"(-|::)\d{1,7}$")
 
 
+def follow(terms: Terms, placement: Placement) -> Terms:
+    """IDs that mean what they meant go with their device, as when like cards swap numbers."""
+    item = placement.by_naming.get(terms.naming)
+    if not item or item.terms == terms:
+        return terms
+    if not terms.is_dra:  # The kubelet replays the first reply for good.
+        return item.terms._replace(nodes=terms.nodes, handle=terms.handle)
+    # A claim's spec follows its GPU, but a running container keeps the nodes that it had.
+    had = terms.nodes if terms.boot_id == item.terms.boot_id else frozenset()
+    return item.terms._replace(nodes=item.terms.nodes | had)
+
+
 class Resolver:
-    def __init__(self, placement: Placement, reading: Reading, ours: Set[str]) -> None:
+    def __init__(
+        self, placement: Placement, reading: Reading, ours: Set[str], boot_id: str
+    ) -> None:
         """`ours` has the names that fastdp serves or has served."""
-        self._placement, self._ours = placement, ours
+        self._placement, self._ours, self._boot_id = placement, ours, boot_id
         self._lists, self._resized = reading.lists, reading.resized
         self._listed = cache(self._find_listed)
         self._naming = cache(
@@ -41,26 +55,16 @@ class Resolver:
                 found = [*found, *self._first_seen(holder, rest, granted)]
             for each in found:
                 is_ours = each.is_ours or holder.plugin in self._ours
-                terms = self._follow(each.terms)
+                terms = follow(each.terms, self._placement)
                 if holder.key in self._resized:
                     terms = terms._replace(naming="", shares=len(each.ids))
-                yield Allocation(holder, terms, each.ids, is_ours)
+                origin = each.origin or Origin(each.terms.parts, self._boot_id)
+                yield Allocation(holder, terms, each.ids, is_ours, None if terms.is_dra else origin)
 
     def terms_of_list(self, resource: str) -> list[Terms]:
         """What the kubelet's list of a resource stands for, whoever sent it."""
         listed = self._listed(resource).items()
         return [self._terms(Holder("", resource, ()), self._entry(key), ids) for key, ids in listed]
-
-    def _follow(self, terms: Terms) -> Terms:
-        """IDs that mean what they meant go with their device, as when like cards swap numbers."""
-        item = self._placement.by_naming.get(terms.naming)
-        if not item or item.terms == terms:
-            return terms
-        if not terms.is_dra:  # The kubelet replays the first reply for good.
-            return item.terms._replace(nodes=terms.nodes)
-        # A claim's spec follows its GPU, but a running container keeps the nodes that it had.
-        had = terms.nodes if terms.boot_id == item.terms.boot_id else frozenset()
-        return item.terms._replace(nodes=item.terms.nodes | had)
 
     def _first_seen(
         self, holder: Holder, ids: Set[str], granted: Mapping[tuple[str, str], Terms]

@@ -1,7 +1,7 @@
 """What a share allows, and how that is enforced. `observe` and `enforce` both go by this."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from fastdp.inventory.terms import Allocation
@@ -39,6 +39,16 @@ class Enforcement(Protocol):
 
     def evictions(self) -> Sequence[Eviction]:
         """The latest ones, oldest first."""
+
+
+class Limits(Protocol):
+    """What DRA needs of `--enforce limit`. Claims and pods go by their UIDs."""
+
+    def confirm(self, claim: str, pods: Set[str]) -> None:
+        """Sets the limits of the claim's pods. Raises Error unless they now hold."""
+
+    def barred(self) -> Set[str]:
+        """The claims with which no container may start, since one of their pods lacks its limit."""
 
 
 def by_container(allocations: Iterable[Allocation]) -> dict[Container, list[Allocation]]:

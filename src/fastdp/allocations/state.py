@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fastdp.allocations.edits import Editor
 from fastdp.allocations.gate import Gate
 from fastdp.health.counters import Counters
+from fastdp.health.notices import Notices
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.streams import Streams
 
@@ -16,4 +17,5 @@ class NodeState(NamedTuple):
     gate: Gate
     editor: Editor
     counters: Counters
+    notices: Notices
     on_registered: Callable[[], object]

@@ -7,12 +7,14 @@ the present offer. The pod's own IDs stay listed, or a restarting kubelet could 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
+from fastdp.allocations import replay
 from fastdp.allocations.reading import Reading
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Listed, Reservation, Snapshot, Wait
 from fastdp.inventory.terms import Allocation, Terms, is_driver
 from fastdp.inventory.unit import Part
+from fastdp.model import is_lost
 
 _SHOWN = 8  # Holders in one reason.
 
@@ -107,24 +109,43 @@ def _describe(allocation: Allocation) -> str:
 
 
 def lists(
-    snapshot: Snapshot, served: Set[str], existing: Set[str]
+    snapshot: Snapshot, served: Set[str], existing: Set[str], boot_id: str
 ) -> dict[str, tuple[Listed, ...]]:
     """Each resource of the device plugin API, and each earlier one whose IDs a pod still holds.
 
     `existing` has the held nodes that exist.
     """
-    held = defaultdict[str, dict[str, Listed]](dict)
+    held, stranded = defaultdict[str, dict[str, Listed]](dict), _stranded(snapshot, boot_id)
     for allocation in snapshot.every_allocation():
         terms = allocation.terms
         is_listable = terms.plugin in served and not terms.is_dra
         if is_listable and (key := _kept_under(allocation, snapshot, existing)):
-            for each in allocation.ids:
+            for each in set(allocation.ids) - stranded[terms.plugin]:
                 held[terms.plugin][each] = Listed(key, (each,), terms.numa_node, is_held=True)
     return {
-        name: (*_offered(name, snapshot, held[name].keys()), *sorted(held[name].values()))
+        name: (
+            *_offered(name, snapshot, held[name].keys() | stranded[name]),
+            *sorted(held[name].values()),
+        )
         for name in dict.fromkeys([*snapshot.placement.plugins, *held])
         if not is_driver(name)
     }
+
+
+def _stranded(snapshot: Snapshot, boot_id: str) -> defaultdict[str, set[str]]:
+    """By resource, the IDs of containers that a reboot has left unable to start.
+
+    Without those IDs the kubelet fails the pod, and its controller makes one that gets a new reply.
+    """
+    by_holder, found = defaultdict(list), defaultdict[str, set[str]](set)
+    for each in snapshot.every_allocation():
+        if each.origin and each.origin.boot_id != boot_id:
+            by_holder[each.holder.key].append(each)
+    for held in by_holder.values():
+        is_faulty = any(is_lost(snapshot.faults.get(each.terms.key, ())) for each in held)
+        if not is_faulty and replay.objection(held, snapshot):
+            found[held[0].terms.plugin].update(held[0].holder.ids)
+    return found
 
 
 def _offered(resource: str, snapshot: Snapshot, held: Set[str]) -> Iterator[Listed]:

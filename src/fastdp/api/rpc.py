@@ -31,6 +31,7 @@ def connect(path: str | os.PathLike[str], agent: str = "fastdp") -> grpc.Channel
         # If the server goes just as we connect, gRPC can retry the unsent call in a tight loop
         # until its deadline, and keep every attempt: gigabytes. Callers have their own retries.
         ("grpc.enable_retries", 0),
+        ("grpc.default_authority", "localhost"),  # Some servers refuse an escaped path as a host.
         *_LEAN,
         ("grpc.primary_user_agent", agent),
     ]
@@ -45,7 +46,7 @@ def handler(
     `package` names another version of the service that has the same messages.
     """
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
-    for method in service.methods:
+    for method in (each for each in service.methods if hasattr(servicer, each.name)):
         route = (
             grpc.unary_stream_rpc_method_handler
             if method.server_streaming

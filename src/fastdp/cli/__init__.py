@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -25,6 +26,8 @@ _UNUSED = (
 def main() -> NoReturn:
     for number in STOP_SIGNALS:  # Until the daemon has a socket to remove, it can just exit.
         signal.signal(number, lambda *_: os._exit(0))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # 1,024 is too few for 256 resources.
     gc.disable()  # Starting up makes many objects and no garbage.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would log every closed connection.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a letter of someone's text.

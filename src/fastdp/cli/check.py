@@ -1,10 +1,12 @@
 """`fastdp check`: whether the flags and the config are valid. It needs no hardware or cluster."""
 
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 from fastdp.config import file, load
+from fastdp.daemon.advice import warnings
 from fastdp.daemon.sources import Kinds
 from fastdp.daemon.survey import try_out
 from fastdp.host import Host
@@ -46,4 +48,5 @@ def _pools(config: Config) -> Iterator[tuple[file.Selector, Sequence[Resource]]]
 def _check(config: Config, resources: Sequence[Resource]) -> None:
     batches = Kinds(config).batches(resources)
     found = [(kind, () if kind.is_hardware else kind.scan(batch)) for kind, batch in batches]
-    try_out(found, resources)
+    for text in warnings(config, try_out(found, resources).placement):
+        print(one_line(f"fastdp: warning: {text}"), file=sys.stderr)

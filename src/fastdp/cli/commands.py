@@ -18,7 +18,7 @@ fastdp gives Kubernetes pods their GPUs.
   fastdp check [flags]            validate flags and a config; needs no hardware
   fastdp cordon DEVICE [--reason TEXT]
   fastdp uncordon DEVICE          take a device out of service, and put it back
-  fastdp clear DEVICE             end a device's lasting faults, such as a wedge or an XID
+  fastdp clear DEVICE             end a lasting fault, such as a wedge, or forget a missing GPU
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 

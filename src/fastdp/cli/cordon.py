@@ -31,7 +31,8 @@ def cordon(config: Config, device: str, reason: str) -> None:
         if name not in gpus and gpus.intersection(reached_by):
             continue  # This is a GPU's node, and the GPU's cordon reaches it.
         try:
-            cordons.add(name, reason)
+            if not cordons.add(name, reason) and reason:
+                _tell("fastdp: warning: the reason is not saved, since the disk is full")
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
                 raise Error(f"the name {name[:80]}... is too long: name one of its nodes") from None
@@ -90,7 +91,7 @@ def _find(device: str, config: Config, cordons: Cordons) -> Matches:
         name = values.address(name)
         matches |= look_up(entries, name)
         # A GPU whose driver is unbound has no card.
-        if any(address == name for address, _, _ in pci.gpus(config.host.sys)):
+        if any(gpu.address == name for gpu in pci.gpus(config.host.sys)):
             matches.setdefault(name, [])
     if name in cordons.read():  # A device that has been unplugged has only its cordon.
         matches.setdefault(name, [])

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import sys
 from typing import Any
 
 from fastdp.inventory.missing import MissingDevices
-from fastdp.model import Error
+from fastdp.model import Error, Unserved
 from fastdp.observe.control import call_daemons
 from fastdp.runtime.text import gibibytes, one_line, table
 from fastdp.settings import Config
@@ -19,6 +20,8 @@ def run(config: Config, *, as_json: bool, has_flags: bool) -> None:
     """With flags it shows what they would do. Without, it shows what a running daemon does."""
     running = _ask(config.state_dir)
     listing = running if running and not has_flags else _survey(config, running)
+    for text in listing["warnings"]:
+        print(one_line(f"fastdp: warning: {text}"), file=sys.stderr)
     if as_json:
         print(json.dumps(listing, indent=2))
         return
@@ -27,8 +30,11 @@ def run(config: Config, *, as_json: bool, has_flags: bool) -> None:
     lacking = [
         MissingDevices(s["resource"], s["empty"], s["reasons"]) for s in listing["shortfalls"]
     ]
-    if lacking:
-        print("", *(one_line(str(each)) for each in lacking), sep="\n")
+    # The table has the reason for each GPU that is in it.
+    shown = {device["address"] for device in devices}
+    unserved = [Unserved(**gpu) for gpu in listing["unserved"] if gpu["address"] not in shown]
+    if lacking or unserved:
+        print("", *(one_line(str(each)) for each in (*lacking, *unserved)), sep="\n")
 
 
 def _ask(state_dir: str) -> Record | None:
@@ -40,7 +46,14 @@ def _ask(state_dir: str) -> Record | None:
         if not devices.setdefault(_identity(device), device)["resource"]:
             devices[_identity(device)] = device  # Another daemon may serve what one skips.
     lacking = {each["resource"]: each for answer in answers for each in answer["shortfalls"]}
-    return {"devices": [*devices.values()], "shortfalls": [*lacking.values()]} if answers else None
+    unserved = {gpu["address"]: gpu for answer in answers for gpu in answer.get("unserved", ())}
+    merged = {
+        "devices": [*devices.values()],
+        "shortfalls": [*lacking.values()],
+        "unserved": [*unserved.values()],
+        "warnings": sorted({text for answer in answers for text in answer.get("warnings", ())}),
+    }
+    return merged if answers else None
 
 
 def _survey(config: Config, running: Record | None) -> Record:

@@ -5,6 +5,7 @@ import http.client
 import json
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from fastdp.model import Error, Pod
@@ -56,11 +57,17 @@ def _merge(one: Record, other: Record) -> Record:
     return {
         "devices": one["devices"] + devices,
         "other_holders": [h for h in _other_holders(one, other) if h["name"] not in every],
+        **{key: _union(one.get(key, []), other.get(key, [])) for key in ("missing", "notices")},
+        "unserved": [gpu for gpu in one.get("unserved", ()) if gpu in other.get("unserved", ())],
         "refused_edit": one["refused_edit"] or other["refused_edit"],
         "sampled": one["sampled"] or other["sampled"],
         "usage": one["usage"] + [use for use in other["usage"] if use["device"] in names],
         "evictions": one["evictions"] + other["evictions"],
     }
+
+
+def _union(one: list[Record], other: list[Record]) -> list[Record]:
+    return one + [each for each in other if each not in one]
 
 
 def _other_holders(*states: Record) -> list[Record]:
@@ -95,6 +102,8 @@ def _describe(state: Record) -> str:
         parts.append(one_line(f"{device['name']} is withheld: {device['withheld']['reason']}."))
     for name, fault in ((d["name"], f) for d in _other_holders(state) for f in d["faults"]):
         parts.append(one_line(f"{name} is in no resource, and is unhealthy: {fault['reason']}."))
+    if lines := list(map(one_line, _problems(state))):
+        parts.append("\n".join(lines))
     if pods := _pods(held, state["usage"]):
         heads = "POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "LIMIT", "ENFORCED", "NOTE"
         parts.append(table([heads, *pods]))
@@ -105,6 +114,19 @@ def _describe(state: Record) -> str:
     if any(device["shares_in_use"] is None for device in devices):
         parts.append("Who holds what is unknown: the kubelet's pod resources API has not answered.")
     return "\n\n".join([*parts, graph.draw(devices).rstrip()] if devices else parts)
+
+
+def _problems(state: Record) -> Iterator[str]:
+    for gpu in state.get("missing", ()):
+        name, where = gpu["address"] or gpu["name"], f" ({gpu['address']})" * bool(gpu["address"])
+        yield (
+            f"{gpu['name']}{where} of {gpu['resource']} is missing. "
+            f"If it was removed on purpose, run `fastdp clear {name}`."
+        )
+    for gpu in state.get("unserved", ()):
+        yield f"The GPU at {gpu['address']} is not served: {gpu['reason']}."
+    for notice in state.get("notices", ()):
+        yield f"{notice['reason']}, since {notice['since']}: {notice['message']}."
 
 
 def _device(device: Record) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fastdp.cluster.api import Api, Json
 from fastdp.cluster.events import MAX_MESSAGE, timestamp
-from fastdp.health.changelog import ChangeLog
+from fastdp.health.roster import Roster
 from fastdp.inventory.placement import Placement
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import explain
@@ -23,13 +23,11 @@ class Servers(Protocol):
     def defers(self, plugin: str) -> bool: ...
 
 
-def summarize(snapshot: Snapshot, changes: ChangeLog) -> Json:
+def summarize(snapshot: Snapshot, roster: Roster) -> Json:
     """A cordon is someone's decision, so it is named but does not make the condition true."""
     devices = [(item.unit, snapshot.faults_of(item)) for item in snapshot.placement.items]
-    addresses = {unit.address for unit, _ in devices}
-    resources = snapshot.placement.by_resource
-    missing = [item.unit for item in changes.missing.values() if item.resource.name in resources]
-    faulty = [f"{unit}: missing" for unit in missing if unit.address not in addresses]
+    listed = {unit.key for unit, _ in devices}
+    faulty = [f"{gpu}: missing" for gpu in roster.missing(snapshot) if gpu.key not in listed]
     cordoned: list[str] = []
     for unit, faults in devices:
         if faults:
@@ -50,11 +48,11 @@ class Condition:
         api: Api,
         node: str,
         snapshot: Callable[[], Snapshot],
-        changes: ChangeLog,
+        roster: Roster,
         servers: Servers,
     ) -> None:
         self._api, self._node, self._servers = api, node, servers
-        self._snapshot, self._changes = snapshot, changes
+        self._snapshot, self._roster = snapshot, roster
 
     def sync(self) -> float:
         """Returns the seconds until it must run again."""
@@ -63,7 +61,7 @@ class Condition:
         path, now = f"/api/v1/nodes/{self._node}", time.time()
         conditions = self._api.get(path).get("status", {}).get("conditions", ())
         old: Json = next((each for each in conditions if each["type"] == TYPE), {})
-        new = summarize(self._snapshot(), self._changes)
+        new = summarize(self._snapshot(), self._roster)
         is_fresh = old.get("lastHeartbeatTime", "") > timestamp(now - HEARTBEAT / 2)
         if is_fresh and new.items() <= old.items():
             return HEARTBEAT / 2

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastdp import settings
+from fastdp.config import unused
 from fastdp.config.flags import Flags
 from fastdp.host import Host
 from fastdp.kinds.drm.selection import (
@@ -50,7 +51,7 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
         raise Error("--allow-ids and --deny-ids cannot be used together")
     defaults = Defaults(
         shares=given.shared_dev_num,
-        policy=given.allocation_policy,
+        policy=given.allocation_policy or "",
         domain=given.domain,
         allow_ids=given.allow_ids or None,
         deny_ids=given.deny_ids,
@@ -96,7 +97,8 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
     if given.auto:
         auto = (replace(_gpus(name, None, config), on_demand=True) for name in _USUAL)
         config = config._replace(auto=tuple(auto))
-    return config._replace(resources=config.with_auto(resources))
+    config = config._replace(resources=config.with_auto(resources))
+    return config._replace(warnings=tuple(unused.flags(given, config)))
 
 
 def _health(given: Flags) -> settings.HealthConfig:

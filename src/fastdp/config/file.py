@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from fastdp import kinds
@@ -29,8 +30,13 @@ def resources(
     chosen = {each.name: each for each in config.resources if each not in config.auto}
     earlier: list[tuple[str, Selector]] = [(name, {}) for name in chosen]
     undecided = False
-    for fields, parse in _entries(document.parse(text, path), config):
+    root = document.parse(text, path)
+    for fields, parse in _entries(root, config):
         resource = parse(fields, config._replace(file=path))
+        if config.dra_driver(resource):
+            fields.warn_of(["policy"], "under DRA, where the scheduler chooses")
+        resource = replace(resource, warnings=(*resource.warnings, *root.warnings))
+        root.warnings.clear()
         selector = _selector(fields)
         if any(name == resource.name and its.items() <= selector.items() for name, its in earlier):
             how = ", and the first one takes all of its nodes" if selector else ""
@@ -56,6 +62,8 @@ def _entries(
     if not (top.get("resources") or top.get("devices")):
         raise root.error("expected a list of 'resources' or of 'devices'")
     domain = top.read("domain", values.name, config.defaults.domain)
+    if not top.get("devices"):
+        top.warn_of(["domain"], "without 'devices'")
     for value in top.items("resources"):
         keys = "name", *kinds.KINDS, "shares", "policy", "memory", "extra", "api", "nodeSelector"
         yield value.fields(*keys), _resource
@@ -64,8 +72,9 @@ def _entries(
 
 
 def device_flag(text: str, config: Config) -> Resource:
-    fields = document.parse(text, "--device").fields("name", "groups", "api")
-    return _device(fields, config, config.defaults.domain)
+    root = document.parse(text, "--device")
+    resource = _device(root.fields("name", "groups", "api"), config, config.defaults.domain)
+    return replace(resource, warnings=(*resource.warnings, *root.warnings))
 
 
 def _selector(fields: Fields) -> Selector:
@@ -127,7 +136,7 @@ def _device(fields: Fields, config: Config, domain: str | None) -> Resource:
         kind="groups",
         policy=config.defaults.policy,
         avoids_dra=_avoids_dra(fields, config),
-        warning="" if domain else _NO_DOMAIN,
+        warnings=() if domain else (_NO_DOMAIN,),
     )
 
 

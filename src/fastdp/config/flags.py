@@ -104,7 +104,9 @@ class Flags(FlagSet):
 
     _hand_out = Heading("How to hand it out")
     shared_dev_num = Flag("N", "containers that may share a device", values.number, "1")
-    allocation_policy = Flag("P", ", ".join(settings.POLICIES), _one_of(*settings.POLICIES), "none")
+    allocation_policy = OptionalFlag(
+        "P", ", ".join(settings.POLICIES), _one_of(*settings.POLICIES), "none"
+    )
     bypath = Flag(
         "MODE",
         "/dev/dri/by-path: " + ", ".join(settings.BYPATH_MODES),

@@ -26,9 +26,13 @@ def resources(
     if path := config.nvidia.file:
         from fastdp.kinds.nvml import configfile
 
-        options = configfile.parse(texts[path], path, config.nvidia.flags)
+        options, warnings = configfile.parse(texts[path], path, config.nvidia.flags)
         found = tuple(
-            replace(each, source=each.source._replace(options=options))
+            replace(
+                each,
+                source=each.source._replace(options=options),
+                warnings=(*each.warnings, *warnings),
+            )
             if each.kind == "nvidia"
             else each
             for each in found

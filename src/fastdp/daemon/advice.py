@@ -1,11 +1,15 @@
-"""Logs what an operator should know about the resources, once for each change."""
+"""Tells the operator of what is not served, and of settings that have no effect."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
+from fastdp.daemon.unserved import unserved
+from fastdp.health.notices import Notice, Notices
 from fastdp.inventory.missing import missing_devices
+from fastdp.inventory.placement import Placement
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.runtime.periodic import Periodic
+from fastdp.settings import Config
 
 log = logging.getLogger(__name__)
 
@@ -13,17 +17,52 @@ _SETTLE = 0.25  # Seconds for a device's other nodes to follow its first.
 _PERIOD = 300.0  # A driver that is bound to something else brings no change of units.
 
 
-def advisor(snapshot: Callable[[], Snapshot]) -> Periodic:
-    """Wake it when the units or the resources change."""
-    logged: set[tuple[int, str]] = set()
+class Advisor:
+    def __init__(self, config: Config, snapshot: Callable[[], Snapshot], notices: Notices) -> None:
+        self._config, self._snapshot, self._notices = config, snapshot, notices
+        self._logged: set[tuple[int, str]] = set()
+        self._seen: object = None
+        self.worker = Periodic("explain what is not served", self._advise, _PERIOD, _SETTLE)
 
-    def advise() -> None:
-        nonlocal logged
-        placement = snapshot().placement
-        lines = {(logging.INFO, str(each)) for each in missing_devices(placement)}
-        lines |= {(logging.WARNING, each.warning) for each in placement.resources if each.warning}
-        for level, line in sorted(lines - logged):
+    def note(self, snapshot: Snapshot) -> None:
+        if (seen := (snapshot.placement, snapshot.causes.get("cordon"))) != self._seen:
+            self._seen = seen
+            self.worker.wake()
+
+    def _advise(self) -> None:
+        config, snapshot = self._config, self._snapshot()
+        lines = {(logging.INFO, str(each)) for each in missing_devices(snapshot.placement)}
+        if config.state_dir:  # Otherwise it is a library user's plugin, which has no flags.
+            lines |= {(logging.WARNING, str(each)) for each in unserved(snapshot, config.host)}
+        for level, line in sorted(lines - self._logged):
             log.log(level, "%s", line)
-        logged = lines
+        self._logged = lines
+        cordons = snapshot.causes.get("cordon", {}).keys() - snapshot.placement.reach.keys()
+        texts = [
+            *warnings(config, snapshot.placement),
+            *(f"the cordon file for {name} matches no device" for name in sorted(cordons)),
+        ]
+        self._notices.post(self, [Notice("CheckSettings", text) for text in texts])
 
-    return Periodic("explain empty resources", advise, _PERIOD, _SETTLE)
+
+def warnings(config: Config, placement: Placement) -> list[str]:
+    """What the flags and files say in vain, on any node or on this one."""
+    written = (text for resource in placement.resources for text in resource.warnings)
+    return list(dict.fromkeys([*config.warnings, *written, *_unmatched(config, placement)]))
+
+
+def _unmatched(config: Config, placement: Placement) -> Iterator[str]:
+    """A node with no such hardware is no sign of a mistake."""
+    hardware = [(kind, units) for kind, units in placement.found if kind.is_hardware and units]
+    known = {name for kind, units in hardware for unit in units for name in kind.names(unit)}
+    lists: dict[str, Iterable[str | int]] = {
+        "--allow-ids": config.defaults.allow_ids or (),
+        "--deny-ids": config.defaults.deny_ids,
+    }
+    lists |= {
+        f"the `exclude` of {resource.name}": kind.excluded(resource)
+        for resource, kind in placement.resources.items()
+    }
+    for setting, names in lists.items() if hardware else ():
+        for name in sorted(f"0x{n:04x}" if isinstance(n, int) else n for n in {*names} - known):
+            yield f"{name} in {setting} matches no device on this node"

@@ -19,7 +19,7 @@ class Answers:
         self.verbs: dict[str, Callable[[str], object]] = {
             "look_up": self._look_up,
             "reach": self._reach,
-            "clear": lambda name: clearing.clear(core.snapshot, core.health.table, name),
+            "clear": self._clear,
             "status": self._status,
             "list": lambda _: listing.describe(core.config, core.snapshot(), knows_health=True),
         }
@@ -41,6 +41,11 @@ class Answers:
                     Reached(str(item.unit), item.resource.name, why, pods if is_known else None)
                 )
         return found
+
+    def _clear(self, name: str) -> list[clearing.Cleared]:
+        core = self._core
+        forgotten = clearing.forget(core.snapshot(), core.roster, core.reconciler.unlist, name)
+        return forgotten or clearing.clear(core.snapshot, core.health.table, name)
 
     def _status(self, _: str) -> Record:
         self._core.refreshed()

@@ -1,7 +1,7 @@
 """Wires the features that talk to the API server. The default daemon never imports this."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from fastdp.cluster import condition, labels
 from fastdp.cluster.announcer import Announcer
@@ -11,6 +11,7 @@ from fastdp.cluster.events import Event, Recorder
 from fastdp.cluster.node import NodeLabels, NodeWatch
 from fastdp.cluster.rejected import delete_rejected
 from fastdp.daemon.core import Core
+from fastdp.health.notices import Notice
 from fastdp.inventory.capabilities import LabelsNode
 from fastdp.runtime.periodic import Periodic
 
@@ -25,6 +26,8 @@ class Cluster:
         self._labels: NodeLabels | None = None
         if config.events:
             self._announce()
+        if config.events or (core.config.dra and core.config.dra.evict):
+            core.notices.subscribe(partial(self._tell, self._recorder))
         self._cordons = self._follow_cordons() if config.cordons else None
         if config.labels is not None:
             self._label(config.labels)
@@ -64,14 +67,19 @@ class Cluster:
         self.workers["events"] = recorder.worker
         return recorder
 
+    def _tell(self, recorder: Recorder, notice: Notice) -> None:
+        for pod in (None, *notice.pods):
+            recorder.record(Event("Warning", notice.reason, notice.message, pod))
+
     def _announce(self) -> None:
         core, servers = self._core, self._core.servers
         announcer = Announcer(self._recorder.record, core.refreshed, servers.defers)
-        sync = condition.Condition(self.api, self._node, core.snapshot, core.changes, servers).sync
+        sync = condition.Condition(self.api, self._node, core.snapshot, core.roster, servers).sync
         setter = Periodic("set the condition", sync, condition.HEARTBEAT, 1.0)
         self.workers |= {"announcer": announcer.worker, "condition": setter}
         core.changes.subscribe(announcer.note)
         core.changes.subscribe(setter.wake)
+        core.roster.subscribe(setter.wake)
 
     def _follow_cordons(self) -> NodeCordons:
         core = self._core

@@ -14,6 +14,8 @@ from fastdp.daemon.servers import Server, Servers
 from fastdp.daemon.sources import Kinds
 from fastdp.health.changelog import ChangeLog
 from fastdp.health.counters import Counters
+from fastdp.health.notices import Notices
+from fastdp.health.roster import Roster
 from fastdp.host import statefile
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import Holder
@@ -41,12 +43,14 @@ class Core:
             config.host, remembered, self.counters, on_grant=self.reader.wake
         )
         self.snapshot, self._waiting = reconciler.snapshot, set[object]()
+        self.notices = Notices()
         self.state = NodeState(
             self.snapshot,
             reconciler.streams,
             reconciler.gate,
             Editor(config, self.snapshot),
             self.counters,
+            self.notices,
             on_registered=self.reader.wake,  # Whoever had our names may have granted until now.
         )
         self.servers = Servers(self.snapshot, make_server)
@@ -60,7 +64,8 @@ class Core:
             resized=record.resized,
         )
         self.health = Health(config, reconciler.set_faults, self.writer, supervisor)
-        self.changes = ChangeLog(self.counters)
+        self.changes, self.roster = ChangeLog(self.counters), Roster(config.state_dir, self.writer)
+        reconciler.follow_devices(self.roster.note)
         for follower in (self.changes.note, record.save, self._hurry):
             reconciler.follow(follower)
         reconciler.follow_devices(self.reader.wake)  # Another instance may have a new GPU too.
@@ -83,7 +88,7 @@ class Core:
 def _holders(remembered: Snapshot) -> list[Holder]:
     """One for each key, although a container with several devices has several allocations."""
     holders: dict[str, Holder] = {}
-    for holder, terms, ids, _ in remembered.every_allocation():
+    for holder, terms, ids, *_ in remembered.every_allocation():
         if not terms.is_dra:
             earlier = holders.get(holder.key, holder).ids
             holders[holder.key] = holder._replace(ids=tuple(sorted({*earlier, *ids})))

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from fastdp.allocations.shares import Eviction, Status, Tenant
 from fastdp.daemon.core import Core
-from fastdp.model import Error, Sample
+from fastdp.model import Sample
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Worker
 
 if TYPE_CHECKING:
-    from fastdp.dra.reservations import Reservations
+    from fastdp.dra.driver import Driver
     from fastdp.enforce.limits import Limiter
     from fastdp.enforce.offences import Offence
 
@@ -21,18 +21,13 @@ _KEPT_EVICTIONS = 20
 
 
 class Enforcer:
-    def __init__(self, core: Core, reservations: Callable[[], Sequence["Reservations"]]) -> None:
-        self._core, self._reservations, means = core, reservations, core.config.enforce.means
+    def __init__(self, core: Core, drivers: Callable[[], Sequence["Driver"]]) -> None:
+        self._core, self._drivers, means = core, drivers, core.config.enforce.means
         self.workers: dict[str, Worker] = {}
         self._statuses: list[Callable[[Tenant], Status]] = []
         self._evictions: list[Eviction] = []  # Replaced, never changed in place.
-        self._limiter = self._limit() if "limit" in means else None
+        self.limiter = self._limit() if "limit" in means else None
         self.on_sample = self._evict() if "evict" in means else None
-
-    def on_prepared(self, pods: Set[str]) -> None:
-        if self._limiter:
-            with contextlib.suppress(Error, OSError):  # Its worker tries again, and says why.
-                self._limiter.apply_to(pods)
 
     def status(self, tenant: Tenant) -> Status:
         statuses = [status(tenant) for status in self._statuses]
@@ -46,18 +41,30 @@ class Enforcer:
 
     def _limit(self) -> "Limiter":
         from fastdp.enforce.dmem import Cgroups
-        from fastdp.enforce.limits import Limiter
+        from fastdp.enforce.limits import Claims, Limiter
         from fastdp.host.follow import Follower
 
-        def refresh_pods() -> None:
-            for each in self._reservations():
-                each.refresh()
+        def refresh_pods(live: Set[str]) -> None:
+            for each in self._drivers():
+                each.reservations.refresh(live, limiter.bar_joined)
 
         def stale() -> set[str]:
-            return set().union(*(each.stale for each in self._reservations()))
+            return set().union(*(each.reservations.stale for each in self._drivers()))
 
-        cgroups = Cgroups(self._core.config.host.cgroups)
-        limiter = Limiter(cgroups, self._core.snapshot, refresh_pods, stale)
+        def joined() -> set[str]:
+            return set().union(*(each.reservations.joined for each in self._drivers()))
+
+        def on_barred() -> None:
+            for each in self._drivers():
+                each.check_specs()
+
+        cgroups, means = Cgroups(self._core.config.host.cgroups), self._core.config.enforce.means
+        limiter: Limiter = Limiter(
+            cgroups,
+            self._core.snapshot,
+            Claims(refresh_pods, stale, joined, on_barred),
+            has_fallback="evict" in means,
+        )
         # These are two threads, so that a slow API server holds up no limit that we know already.
         keeper = Periodic("set memory limits", limiter.apply, _LIMIT_PERIOD)
         finder = Periodic("find pods that share a claim", limiter.find_new_pods, _LIMIT_PERIOD)

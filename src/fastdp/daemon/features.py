@@ -1,13 +1,13 @@
 """Wires the features around the daemon's main job. Each imports its libraries only if it is on."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fastdp.daemon.core import Core
+from fastdp.daemon.unserved import unserved
 from fastdp.inventory.capabilities import MeasuresUsage
 from fastdp.model import Container, Error, Refusal, Use
 from fastdp.observe.control import ControlSocket
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fastdp.dra.driver import Driver
     from fastdp.observe.view import View
 
-log = logging.getLogger(__name__)
+_DISK_WAIT = 1.0  # Seconds that a hung state disk may delay the first list.
 
 
 class Features:
@@ -39,12 +39,15 @@ class Features:
         self._uses = self._sample_usage() if samples else None
         if config.cluster.is_used:
             self._workers |= self.connect().workers
-        if observe.probe_port or observe.query_port or observe.listen:
-            from fastdp.daemon.listeners import listen
+        if observe.query_port or observe.listen:
+            from fastdp.daemon.listeners import open_queries
 
-            listen(observe, core.supervisor, unready=self._unready, view=lambda: self._view)
+            open_queries(observe, core.supervisor, self.unready, self._view)
+        self._control = ControlSocket(
+            config.state_dir, lambda verb, name: self._answers.verbs[verb](name)
+        )
         if config.state_dir:
-            self._answer_commands()
+            core.supervisor.start("control", self._control)
         if self._workers or config.dra or observe.query_port:
             sys.setswitchinterval(0.0002)  # This bounds how long their work can delay an event.
 
@@ -55,6 +58,8 @@ class Features:
         self._started = True
 
     def before_offering(self) -> None:
+        if self._core.config.state_dir:
+            self._control.is_set_up.wait(_DISK_WAIT)
         if self._cluster:
             self._cluster.apply_cordons()
 
@@ -81,10 +86,8 @@ class Features:
         # Without --dra, it is served only so that earlier claims can end, which needs no server.
         with contextlib.nullcontext() if core.config.dra else contextlib.suppress(Error):
             api = self.connect().api
-        on_prepared = self._enforcer.on_prepared if self._enforcer else lambda _: None
-        driver = Driver(
-            name, core.config, core.state, core.claims, api, core.supervisor, on_prepared
-        )
+        limits = self._enforcer.limiter if self._enforcer else None
+        driver = Driver(name, core.config, core.state, core.claims, api, core.supervisor, limits)
         core.reconciler.follow_devices(driver.changed)
         self._drivers = [*(each for each in self._drivers if each.name != name), driver]
         return driver
@@ -92,18 +95,9 @@ class Features:
     def _enforce(self) -> "Enforcer":
         from fastdp.daemon.enforcement import Enforcer
 
-        enforcer = Enforcer(self._core, lambda: [each.reservations for each in self._drivers])
+        enforcer = Enforcer(self._core, lambda: self._drivers)
         self._workers |= enforcer.workers
         return enforcer
-
-    def _answer_commands(self) -> None:
-        state_dir = self._core.config.state_dir
-        try:
-            control = ControlSocket(state_dir, lambda verb, name: self._answers.verbs[verb](name))
-        except OSError as error:  # Commands then go by their own flags.
-            log.debug("no control socket in %s: %s", state_dir, error.strerror)
-        else:
-            self._core.supervisor.start("control", control)
 
     @cached_property
     def _answers(self) -> "Answers":
@@ -120,13 +114,16 @@ class Features:
             core.snapshot,
             core.counters,
             core.changes,
+            core.roster,
+            core.notices,
+            partial(unserved, host=core.config.host),
             core.servers.is_listening,
             lambda: self._refusal,
             self._uses,
             self._enforcer,
         )
 
-    def _unready(self) -> list[str]:
+    def unready(self) -> list[str]:
         if not self._started:
             return ["starting"]
         return self._core.servers.unready() + (self._cluster.unready() if self._cluster else [])

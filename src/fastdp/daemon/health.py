@@ -12,6 +12,7 @@ from fastdp.host.follow import Follower
 from fastdp.host.statefile import Writer
 from fastdp.model import Faults
 from fastdp.runtime.supervisor import Supervisor, Worker
+from fastdp.runtime.watchdog import unwatched
 from fastdp.settings import Config, Resource
 
 
@@ -26,7 +27,7 @@ class Health:
         self._config, self._set_faults, self._supervisor = config, set_faults, supervisor
         self.wedges, work = Wedges(config.state_dir, config.host, writer), threading.Event()
         if config.state_dir:
-            writer.when_idle(self.wedges.reload)
+            writer.add_chore(self.wedges.reload)
         self.table = FaultTable(
             config.health, self.wedges, on_faults=partial(set_faults, "health"), on_work=work.set
         )
@@ -36,7 +37,9 @@ class Health:
         self._cordons = None if "cordon" in config.health.disabled else Cordons(config.state_dir)
         self._reading = threading.Lock()  # An older reading must not replace a newer one.
         if self._cordons:
-            follower = Follower(self._cordons.paths, self.read_cordons, restart_helps=False)
+            with unwatched():
+                follower = Follower(self._cordons.paths, self.read_cordons, restart_helps=False)
+            writer.add_chore(self._cordons.make_folder)
             supervisor.start("cordons", follower)
 
     def read_cordons(self) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from fastdp.daemon.advice import warnings
+from fastdp.daemon.unserved import unserved
 from fastdp.health.cordons import Cordons
 from fastdp.host import Host
 from fastdp.inventory.kind import Item
@@ -23,6 +25,8 @@ def describe(config: Config, snapshot: Snapshot, *, knows_health: bool) -> Recor
             {"resource": each.resource, "empty": each.is_empty, "reasons": each.reasons}
             for each in missing_devices(placement)
         ],
+        "unserved": [each._asdict() for each in unserved(snapshot, config.host)],
+        "warnings": warnings(config, placement),
     }
 
 

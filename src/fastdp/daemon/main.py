@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from fastdp.daemon import plan
-from fastdp.daemon.advice import advisor
+from fastdp.daemon.advice import Advisor
+from fastdp.daemon.auditor import Auditor
 from fastdp.daemon.core import Core
 from fastdp.daemon.features import Features
-from fastdp.daemon.hostfiles import HostFiles, held_through_cdi
+from fastdp.daemon.hostfiles import HostFiles
 from fastdp.daemon.servers import Server
 from fastdp.daemon.sources import Sources
 from fastdp.deviceplugin.server import ResourceServer
@@ -36,8 +37,15 @@ def run(config: Config, on_started: Callable[[], None] = lambda: None) -> None:
 
 class _Daemon:
     def __init__(self, config: Config, supervisor: Supervisor) -> None:
+        self._unready: Callable[[], list[str]] = lambda: ["starting"]
+        if port := config.observe.probe_port:  # This comes first, since the state disk may hang.
+            from fastdp.daemon.listeners import open_probes
+
+            open_probes(port, supervisor, lambda: self._unready())
         self._core = core = Core(config, supervisor, self._make_server)
         self._features = Features(core)
+        self._unready = self._features.unready
+        self._auditor = Auditor(config, core.servers.audits)
         self._sources = Sources(core.kinds, core.reconciler, core.health.table, supervisor)
 
     def start(self) -> None:
@@ -49,15 +57,15 @@ class _Daemon:
         else:
             self._apply(core.config.resources)
         servers = Periodic("serve the kubelet", core.servers.sync, 3600)
-        advice = advisor(core.snapshot)
-        workers: dict[str, Worker] = {"records": core.reader, "servers": servers, "advice": advice}
+        advisor = Advisor(core.config, core.snapshot, core.notices)
+        workers: dict[str, Worker] = {"records": core.reader, "servers": servers}
+        workers |= {"advice": advisor.worker, "audit": self._auditor.worker}
         core.reconciler.follow(servers.wake)
-        core.reconciler.follow_devices(advice.wake)
+        core.reconciler.follow(advisor.note)
         core.servers.make()  # Each one knows whether another instance owns its files.
-        has_specs = core.config.cdi or held_through_cdi(core.snapshot())
-        if has_specs or core.config.bypath == "links":
-            workers["files"] = files = HostFiles(core).worker
-            core.reconciler.follow_devices(files.wake)
+        for name, keeper in HostFiles(core).workers.items():
+            workers[name] = keeper
+            core.reconciler.follow_devices(keeper.wake)
         self._features.before_offering()
         core.servers.sync()
         time.sleep(_FIRST_LIST)
@@ -87,4 +95,5 @@ class _Daemon:
         core = self._core
         if is_driver(plugin):
             return self._features.driver(plugin)
-        return ResourceServer(plugin, core.state, core.config.kubelet, core.supervisor)
+        kubelet, on_stranger = core.config.kubelet, self._auditor.note_stranger
+        return ResourceServer(plugin, core.state, kubelet, core.supervisor, on_stranger)

@@ -35,6 +35,7 @@ class Observed(NamedTuple):
     claims: Claims = Claims()
     grants: Sequence[Allocation] = ()  # Those that the reading may lack.
     existing: Set[str] = frozenset()  # The held nodes that exist.
+    boot_id: str = ""
     unix_time: float = 0
     time: float = 0  # By the monotonic clock.
 
@@ -47,7 +48,7 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
     reading, grants = observed.reading, observed.grants
     ours = {*placement.by_resource, *(terms.plugin for terms in earlier.reservations)}
     ours.update(name for name in reading.lists or () if slug(name) in reading.peers.serving)
-    resolver = Resolver(placement, reading, ours)
+    resolver = Resolver(placement, reading, ours, observed.boot_id)
     holders = holders_of(reading, observed.claims)
     allocations = [*resolver.resolve(holders, earlier.every_allocation(), grants), *grants]
     reservations = _reserve(observed, earlier.reservations, placement, resolver, ours)
@@ -159,11 +160,12 @@ def _offered_elsewhere(
     for name in reading.lists or ():
         if slug(name) in silent:
             yield from resolver.terms_of_list(name)
-    # Nothing here shows a silent driver's slices, so it may have any resource of its domain.
+    # Nothing here shows a silent driver's slices. It may have all that 0.2.0 gave its name.
     for item in placement.items:
-        driver = item.resource.name.partition("/")[0]
-        if slug(driver) in silent and slug(item.terms.plugin) not in silent:
-            yield item.terms._replace(plugin=driver, naming="")
+        dra = item.kind.config.dra
+        for driver in (item.resource.name.partition("/")[0], dra and dra.driver):
+            if driver and slug(driver) in silent and slug(item.terms.plugin) not in silent:
+                yield item.terms._replace(plugin=driver, naming="")
 
 
 def _with_plugins(snapshot: Snapshot, observed: Observed) -> Snapshot:
@@ -173,7 +175,7 @@ def _with_plugins(snapshot: Snapshot, observed: Observed) -> Snapshot:
     earlier.update(each.plugin for each in observed.claims.holders)
     earlier.update(each.terms.plugin for each in snapshot.every_allocation() if each.is_ours)
     served = {*placement.plugins, *(name for name in earlier if slug(name) not in serving)}
-    lists = withhold.lists(snapshot, served, observed.existing)
+    lists = withhold.lists(snapshot, served, observed.existing, observed.boot_id)
     waits = [snapshot.withheld.get(item.unit.key) for item in placement.items if item.terms.is_dra]
     blockers = (each for wait in waits if wait for each in wait.allocations)
     if not any(lists.values()) and not all(each.is_ours for each in blockers):

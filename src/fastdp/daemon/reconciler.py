@@ -13,11 +13,12 @@ from fastdp.allocations.withhold import paths_of
 from fastdp.daemon.plan import Observed, plan
 from fastdp.health.counters import Counters
 from fastdp.health.table import FaultTable
-from fastdp.host import Host
+from fastdp.host import Host, boot_id
 from fastdp.inventory.kind import Kind
 from fastdp.inventory.scan import Scan
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.streams import Streams
+from fastdp.inventory.terms import Allocation, Origin
 from fastdp.inventory.unit import Unit
 from fastdp.model import Faults
 from fastdp.runtime.latency import HEAD_START, event_time
@@ -34,13 +35,15 @@ class Reconciler:
     def __init__(
         self, host: Host, remembered: Snapshot, counters: Counters, on_grant: Callable[[], object]
     ) -> None:
-        self._host, self._snapshot, self._observed = host, remembered, Observed()
+        self._host, self._snapshot = host, remembered
+        self._observed = Observed(boot_id=boot_id(host))
         self._sources: Sequence[Source] | None = None  # None until it has been configured.
         self._changed_at: float | None = None  # When the oldest change that is not planned came.
         self._lock, self._wake, self._stopped = threading.Lock(), threading.Event(), False
         self._followers: list[Callable[[Snapshot], object]] = []
         self._news: deque[tuple[float, Snapshot]] = deque()  # With the time to tell the followers.
-        self.streams, self.gate = Streams(), Gate(self._lock, self._settle, counters, on_grant)
+        self.streams = Streams()
+        self.gate = Gate(self._lock, self._settle, counters, on_grant, self._started)
 
     def snapshot(self) -> Snapshot:
         """It shows all that has been observed so far."""
@@ -98,6 +101,13 @@ class Reconciler:
                 self._note()
                 self._settle()
 
+    def unlist(self, key: str) -> None:
+        """Drops a lost unit from the lists now, rather than when its time is up."""
+        with self._lock:
+            for source in self._sources or ():
+                source.unlist(key)
+            self._note()
+
     def run(self) -> None:
         while not self._stopped:
             self._wake.wait(self._news[0][0] - time.monotonic() if self._news else None)
@@ -117,6 +127,20 @@ class Reconciler:
         self._observed = self._observed._replace(**facts)
         self._changed_at = self._changed_at or event_time()
         self._wake.set()
+
+    def _started(self, held: Sequence[Allocation]) -> None:
+        """A container that has started on a GPU is at home there, whichever it was given."""
+
+        def at_home(each: Allocation) -> Allocation:
+            return each._replace(origin=Origin(each.terms.parts, self._observed.boot_id))
+
+        if moved := [each for each in held if each.is_recorded and each != at_home(each)]:
+            allocations = {
+                key: [at_home(each) if each in moved else each for each in of_one]
+                for key, of_one in self._snapshot.allocations.items()
+            }
+            self._snapshot = self._snapshot._replace(allocations=allocations)
+            self._note()
 
     def _settle(self) -> Snapshot:
         while self._changed_at is not None and self._sources is not None:
@@ -168,6 +192,11 @@ class Source:
     def follow(self, follower: Callable[[Snapshot], object]) -> Callable[[], Snapshot]:
         self._reconciler.follow_devices(follower)
         return self._reconciler.snapshot
+
+    def unlist(self, key: str) -> None:
+        if key in (scan := self.scan).lost:
+            units = tuple(unit for unit in scan.units if unit.key != key)
+            self.scan = Scan(scan.kind, units, {k: f for k, f in scan.lost.items() if k != key})
 
     def mark_lost(self, key: str, reason: str) -> None:
         self.scan = self.scan.losing(key, reason)

@@ -13,7 +13,7 @@ from fastdp.daemon.refusals import Inputs, Refusals
 from fastdp.host.files import Unreadable
 from fastdp.host.follow import RESCAN_PERIOD, Follower
 from fastdp.model import Error, Refusal
-from fastdp.settings import Resource
+from fastdp.settings import MAX_RESOURCES, Resource
 
 if TYPE_CHECKING:
     from fastdp.cluster.node import NodeLabels
@@ -103,7 +103,7 @@ class Reloader:
             self._apply_resources(resources)
         except Error as error:
             # The cause may be a file that the edit names, so retry when one of those changes.
-            batches = self._kinds.batches(resources)
+            batches = self._kinds.batches(resources[:MAX_RESOURCES])
             self._named = [path for kind, batch in batches for path in kind.paths(batch)]
             is_named = not earlier or str(error).startswith(tuple(texts))
             raise Error(str(error) if is_named else f"{cause}: {error}") from None

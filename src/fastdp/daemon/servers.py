@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from fastdp.deviceplugin.audit import Audit
+from fastdp.deviceplugin.server import ResourceServer
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import is_driver
 from fastdp.kubelet.endpoint import Endpoint
@@ -17,6 +19,9 @@ class Server(Protocol):
         """Is called again after each change."""
 
     def close(self) -> None: ...
+
+    def is_listening(self) -> bool:
+        """Whether the kubelet is connected, and has its devices."""
 
     def is_needed(self) -> bool:
         """Whether a pod that holds nothing still needs it in order to end."""
@@ -53,12 +58,16 @@ class Servers:
             earlier[name].close()
 
     def is_listening(self, plugin: str) -> bool:
-        """Whether the kubelet is connected."""
-        return bool((server := self._servers.get(plugin)) and server.endpoint.link.listening)
+        return bool((server := self._servers.get(plugin)) and server.is_listening())
 
     def defers(self, plugin: str) -> bool:
         """Whether another instance serves it, and so owns its files on the host."""
         return bool((server := self._servers.get(plugin)) and server.endpoint.defers())
+
+    def audits(self) -> list[Audit]:
+        """An earlier name that is served only for its holders is left to whoever wants it."""
+        servers = map(self._servers.get, self._snapshot().placement.plugins)
+        return [server.audit for server in servers if isinstance(server, ResourceServer)]
 
     def resend(self) -> bool:
         """Sends the kubelet one device list again. Returns whether there is one to send."""
@@ -74,6 +83,6 @@ class Servers:
             server = self._servers.get(plugin)
             why = server.unready() if server else "its socket is not open yet"
             # A driver's resources that have devices give the reason for those that have none.
-            stocked = [each for each in resources if placement.by_resource[each.name]]
+            stocked = dict.fromkeys(item.resource for item in placement.of_plugin(plugin))
             reasons += [f"{each.name}: {why}" for each in stocked or resources if why]
         return reasons

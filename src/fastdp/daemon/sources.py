@@ -6,8 +6,9 @@ from fastdp import kinds
 from fastdp.daemon.reconciler import Reconciler, Source
 from fastdp.health.table import FaultTable
 from fastdp.inventory.kind import Kind
+from fastdp.model import Error
 from fastdp.runtime.supervisor import Supervisor, Worker
-from fastdp.settings import Config, Resource
+from fastdp.settings import MAX_RESOURCES, Config, Resource
 
 Batch = tuple[Kind, tuple[Resource, ...]]
 Running = dict[Batch, tuple[Source, Worker]]
@@ -27,6 +28,8 @@ class Kinds:
 
     def batches(self, resources: Sequence[Resource], also: Sequence[str] = ()) -> list[Batch]:
         """What must be scanned to serve the resources, and the kinds named in `also`."""
+        if len(resources) > MAX_RESOURCES:
+            raise Error(f"{len(resources)} resources: the limit for one node is {MAX_RESOURCES}")
         names = [*also, *(n for r in resources for n in (r.kind, *self[r.kind].sits_on))]
         return [
             (self[name], batch)

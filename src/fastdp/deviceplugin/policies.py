@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from fastdp.deviceplugin.topology import Place, Scores, best_connected, closest_first
 from fastdp.model import PolicyFunction
+from fastdp.runtime.calls import Call
 
 log = logging.getLogger(__name__)
 
+_USER_TIMEOUT = 5.0  # Seconds. The kubelet admits no other pod while it waits for a policy.
 _SEARCHED = 8  # `packed` searches for this many devices; any more are simply the emptiest
 
 Policy = Callable[[Sequence[int], Sequence[int], int], Iterator[int]]
@@ -69,7 +71,8 @@ def _ask(
     usable = [each for each in owners if each in offered]
     offered.intersection_update(usable)
     try:
-        preferred = [each for each in policy(usable, list(needed), size) if each in offered]
+        call = Call(lambda: list(policy(usable, list(needed), size)), _USER_TIMEOUT)
+        preferred = [each for each in call.answer() if each in offered]
     except Exception as error:
         log.warning("the allocation policy failed, so the default one chooses: %r", error)
         preferred = []
@@ -90,33 +93,46 @@ def _pick(
         picks = POLICIES[policy]([free[d] for d in order], [held[d] for d in order], wanted)
         return [order[index] for index in itertools.islice(picks, wanted)]
 
+    def worth(device: int) -> int:
+        return 0 if policy == "none" else free[device]
+
     picks = run(range(len(free)))
-    had = [device for device, count in enumerate(held) if count]
-    if not picks or (count := len({*picks, *had})) < 2:
+    used = {*picks, *(device for device, count in enumerate(held) if count)}
+    alike = set(map(worth, picks))
+    tied = [device for device, count in enumerate(free) if count and worth(device) in alike]
+    spare = {worth(device) for device in tied if device not in used}
+    # The policy leaves no choice of a device that has no equal to stand in for it.
+    fixed = sorted(device for device in used if held[device] or worth(device) not in spare)
+    if len(fixed) == len(used) or not (scores or len(used) > 1):
         return picks
-    alike = {free[device] for device in picks}
-    tied = [d for d, each in enumerate(free) if each and (policy == "none" or each in alike)]
     if scores:
-        best = best_connected(scores, tied, had, count)
+        best = best_connected(scores, tied, fixed, len(used))
         return run([*best, *(device for device in range(len(free)) if device not in best)])
-    return run(closest_first(places, tied, had, count))
+    return run(closest_first(places, tied, fixed, len(used)))
 
 
 def _distinct(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
     """A device that the container has least of."""
-    return _lowest_first(held, free)
+    return _lowest_first(held, free, lambda _: 0)
 
 
-def _balanced(free: Sequence[int], _held: Sequence[int], _: int) -> Iterator[int]:
-    """The device with the most free shares."""
-    return _lowest_first([-count for count in free], free)
+def _distributed(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
+    """Of the devices that the container has least of, the one with the most free shares."""
+    return _lowest_first(held, free, lambda device: -free[device])
 
 
-def _lowest_first(scores: Sequence[int], free: Sequence[int]) -> Iterator[int]:
+def _balanced(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
+    """Of the devices with the most free shares, the one that the container has least of."""
+    return _lowest_first([-count for count in free], free, lambda d: held[d] + free[d])
+
+
+def _lowest_first(
+    scores: Sequence[int], free: Sequence[int], tie: Callable[[int], int]
+) -> Iterator[int]:
     """Each share taken raises its device's score by one."""
     by_score = defaultdict(list)
-    for device, (first, count) in enumerate(zip(scores, free, strict=True)):
-        for score in range(first, first + count):
+    for device in sorted(range(len(free)), key=tie):
+        for score in range(scores[device], scores[device] + free[device]):
             by_score[score].append(device)
     return (device for score in sorted(by_score) for device in by_score[score])
 
@@ -154,4 +170,9 @@ def _tightest(free: Sequence[int], devices: Sequence[int], count: int, wanted: i
     return chosen[::-1]
 
 
-POLICIES: Mapping[str, Policy] = {"none": _distinct, "balanced": _balanced, "packed": _packed}
+POLICIES: Mapping[str, Policy] = {
+    "none": _distinct,
+    "balanced": _balanced,
+    "packed": _packed,
+    "distributed": _distributed,
+}

@@ -2,9 +2,11 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from fastdp.allocations.state import NodeState
 from fastdp.api.registration_pb2 import PluginInfo
+from fastdp.deviceplugin.audit import Audit
 from fastdp.deviceplugin.service import VERSION, DevicePlugin
 from fastdp.host.watch import Watcher
 from fastdp.kubelet.endpoint import Endpoint
@@ -21,7 +23,12 @@ _LAST_LIST = 0.05  # Seconds for the empty list to leave, or the node would keep
 
 class ResourceServer:
     def __init__(
-        self, name: str, state: NodeState, kubelet: KubeletConfig, supervisor: Supervisor
+        self,
+        name: str,
+        state: NodeState,
+        kubelet: KubeletConfig,
+        supervisor: Supervisor,
+        on_stranger: Callable[[], object],
     ) -> None:
         self._name, self._state, self._supervisor = name, state, supervisor
         self._is_open = self._has_waited = False
@@ -35,18 +42,21 @@ class ResourceServer:
         else:
             flag = f"--device-plugin-path {plugins}"
             registration = CallKubelet(plugins, name, VERSION, [registry])
+        plugin = DevicePlugin(name, state, link)
         try:
             self.endpoint = Endpoint(
                 name,
-                DevicePlugin(name, state, link).handlers,
+                plugin.handlers,
                 state,
                 registration=registration,
                 link=link,
                 watcher=watcher,
+                on_stranger=on_stranger,
                 obstacle=self._obstacle,
             )
         except Error as error:
             raise Error(f"{flag}: {error}") from None
+        self.audit = Audit(name, self.endpoint, plugin.healthy_ids, state.notices)
 
     def open(self) -> None:
         """A resource that is on demand stays closed until it has something to list."""
@@ -65,6 +75,9 @@ class ResourceServer:
     def close(self) -> None:
         time.sleep(_LAST_LIST * self.endpoint.is_serving)
         self._supervisor.stop(self.endpoint)
+
+    def is_listening(self) -> bool:
+        return self.endpoint.is_listening
 
     def is_needed(self) -> bool:
         return False

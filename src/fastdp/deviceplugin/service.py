@@ -19,7 +19,6 @@ from fastdp.inventory.snapshot import Listed
 from fastdp.kubelet.link import Link
 from fastdp.model import Device, combine
 from fastdp.runtime.watchdog import Watched
-from fastdp.settings import Resource
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class DevicePlugin:
     ) -> pb.DevicePluginOptions:
         self._link.options_requested(context)
         return pb.DevicePluginOptions(
-            pre_start_required=any(each.pre_start for each in self._resources()),
+            pre_start_required=self._checks_starts(),
             get_preferred_allocation_available=True,
         )
 
@@ -57,6 +56,7 @@ class DevicePlugin:
         self, request: pb.PreferredAllocationRequest, _context: object
     ) -> pb.PreferredAllocationResponse:
         """Never fails: the kubelet would reject the pod."""
+        self._link.note_call()
         snapshot = self._state.snapshot()
         items = snapshot.placement.of_plugin(self._name)
         owners = {
@@ -66,7 +66,7 @@ class DevicePlugin:
             for each in item.ids
         }
         places = [(item.device.numa_node, *item.unit.hardware.pci_path) for item in items]
-        policy, scores = items[0].resource.policy if items else "none", _scores(items)
+        policy, scores = (items and items[0].resource.policy) or "none", _scores(items)
         response = pb.PreferredAllocationResponse()
         for each in request.container_requests:
             wanted = each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
@@ -76,6 +76,7 @@ class DevicePlugin:
         return response
 
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> bytes:
+        self._link.note_call()
         replies = []
         for container in request.container_requests:
             ids = container.devices_ids[:]
@@ -91,26 +92,34 @@ class DevicePlugin:
     def PreStartContainer(
         self, request: pb.PreStartContainerRequest, context: grpc.ServicerContext
     ) -> pb.PreStartContainerResponse:
-        """A holder on earlier terms may restart, so its IDs stand for the devices that it has."""
-        snapshot, ids = self._state.snapshot(), set(request.devices_ids)
-        held = [each for each in snapshot.every_allocation() if each.terms.plugin == self._name]
-        keys = {each.terms.key for each in held if ids.intersection(each.ids)}
-        for resource in (each for each in self._resources() if each.pre_start):
-            items = snapshot.placement.of_plugin(self._name)
-            items = [item for item in items if item.unit.key in keys or ids.intersection(item.ids)]
-            try:
-                if not items:
-                    raise Refused("unknown", f"this node has no device {min(ids, default='')!r}")
-                with self._admitting:
-                    self._state.editor.pre_start(resource, items)
-            except Refused as refusal:
-                self._state.counters.count(self._name, "refusal", refusal.cause)
-                self._refuse(context, refusal)
+        """The kubelet calls it before each start of a container, and tries again if it fails."""
+        self._link.note_call()
+        try:
+            held = self._state.gate.admit_start(self._name, request.devices_ids[:])
+        except Refused as refusal:
+            self._refuse(context, refusal)
+        try:
+            with self._admitting:
+                self._state.editor.before_start(held)
+        except Refused as refusal:
+            self._state.counters.count(self._name, "refusal", refusal.cause)
+            self._refuse(context, refusal)
         return pb.PreStartContainerResponse()
 
-    def _resources(self) -> Sequence[Resource]:
-        """The one resource, or none if it is served only for its holders."""
-        return self._state.snapshot().placement.plugins.get(self._name, ())
+    def healthy_ids(self) -> set[str]:
+        snapshot = self._state.snapshot()
+        listing = self._catalog_of(snapshot.lists.get(self._name, ())).listing(snapshot.faults)
+        devices = pb.ListAndWatchResponse.FromString(listing).devices
+        return {device.ID for device in devices if device.health == "Healthy"}
+
+    def _checks_starts(self) -> bool:
+        """No container starts while we are away, so this is only for what is or may be a GPU."""
+        placement = self._state.snapshot().placement
+        for resource in placement.plugins.get(self._name, ()):
+            kind, items = placement.resources[resource], placement.of_plugin(self._name)
+            is_on_gpus = kind.sits_on and (not items or any(item.unit.on for item in items))
+            return bool(kind.is_hardware or is_on_gpus or resource.pre_start)
+        return True  # It is served only for its holders.
 
     def _catalog_of(self, rows: Sequence[Listed]) -> Catalog:
         if (catalog := self._catalog).rows != rows:

@@ -23,6 +23,7 @@ class ActiveInstance:
         self.writing = False
         self.unpublished: str | None = "its slices are not published yet"
         self.obstacle: str | None = self.unpublished
+        self.failure: str | None = None  # Why the slices are out of date, unless that will pass.
         # Before 1.33 the kubelet knows one instance of a driver, and forgets it when any goes.
         self.exclusive = True
         self.checked = False  # `_check` has passed since the present peers came.
@@ -39,12 +40,15 @@ class ActiveInstance:
             if self.writing:
                 self._sync()
                 self.obstacle = self.unpublished = None
+            self.failure = None
         except Exception as error:
             # A busy server is as busy for the peer, which would only undo our half-written pool.
             self.writing &= isinstance(error, ApiError) and _is_briefly_busy(error)
             # An outage after the first success is no reason to be unready.
             self.obstacle = self.obstacle and str(error)
             self.unpublished = self.unpublished and str(error)
+            is_outage = isinstance(error, ApiError) and (error.may_pass or error.status in _BUSY)
+            self.failure = None if is_outage else str(error)
             raise
 
     def is_out_of_date(self, ours: Status, peers: Sequence[Peer]) -> bool:

@@ -1,6 +1,6 @@
 """A device as a ResourceSlice shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from lightkube.utils.quantity import parse_quantity
@@ -11,10 +11,22 @@ from fastdp.model import Error, Fault
 Json = dict[str, Any]
 
 
+# One selector that reads a key which some GPU lacks would fail the whole allocation.
+_BLANKS: Json = {
+    **dict.fromkeys(("model", "family", "series"), "Unknown"),
+    **dict.fromkeys(("driver", "pciId", "partitionMode"), ""),
+    **dict.fromkeys(("uuid", "parentUUID", "profile", "driverVersion"), ""),
+    "sriov": False,
+    "numaNode": -1,
+    "computeMajor": 0,
+    "computeMinor": 0,
+}
+
+
 class Style(NamedTuple):
     driver: str
     shareable: bool
-    evict: bool
+    evicted: Set[str] = frozenset()  # The devices whose pods must go.
 
 
 def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Json:
@@ -27,14 +39,14 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
         **facts.attributes,
         **item.device.attributes,
     }
+    attributes = {key: value for key, value in attributes.items() if value is not None}
     described: Json = {"name": name}
     if item.unit.hardware.dra_name:  # The DRA device is the whole unit, not one of its IDs.
         described |= _capacity(facts.memory, style.shareable)
-    described["attributes"] = {k: _typed(v) for k, v in attributes.items() if v is not None}
+        attributes = _BLANKS | attributes
+    described["attributes"] = {key: _typed(value) for key, value in attributes.items()}
     if checks := [fault.check for fault in faults]:
-        # Neither a cordon nor a missing extra node harms a pod that is running already.
-        evicts = style.evict and not {"cordon", "extra"}.issuperset(checks)
-        effect = "NoExecute" if evicts else "NoSchedule"
+        effect = "NoExecute" if name in style.evicted else "NoSchedule"
         described["taints"] = [
             {"key": f"{style.driver}/unhealthy", "value": checks[0], "effect": effect}
         ]
@@ -42,9 +54,8 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
 
 
 def _capacity(memory: int | None, shareable: bool) -> Json:
-    capacity: Json = {"millicores": {"value": "1k"}}
-    if memory:
-        capacity["memory"] = {"value": _mebibytes(memory)}
+    size = _mebibytes(memory) if memory else "0"
+    capacity: Json = {"millicores": {"value": "1k"}, "memory": {"value": size}}
     if not shareable:
         return {"capacity": capacity}
     # A claim that names no amounts gets the whole GPU. One that names only its compute must leave

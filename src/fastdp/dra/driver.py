@@ -2,32 +2,42 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence
 
+from fastdp.allocations.claims import Claim
+from fastdp.allocations.gate import Refused
 from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.shares import Limits
 from fastdp.allocations.state import NodeState
 from fastdp.api.registration_pb2 import PluginInfo
 from fastdp.cluster.api import Api
 from fastdp.dra.abandoned import AbandonedClaims
 from fastdp.dra.active import ActiveInstance
 from fastdp.dra.describe import Style
+from fastdp.dra.eviction import Evictions
 from fastdp.dra.prepare import Preparer
 from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.service import VERSIONS, DraPlugin
 from fastdp.dra.slices import Publisher
+from fastdp.host.files import ensure_folder
 from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.host.watch import Watcher
+from fastdp.kubelet import podresources
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.handover.peers import Peer, Status
 from fastdp.kubelet.handshake import Handshake
 from fastdp.kubelet.registration import AwaitWatcher
 from fastdp.model import Error
+from fastdp.runtime.calls import Call
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Supervisor
 from fastdp.runtime.watchdog import unwatched
 from fastdp.settings import Config
 
 log = logging.getLogger(__name__)
+
+_EVICT_AFTER = 5.0  # Seconds that a fault must last, besides one health period.
+_FIRST_SPECS = 2.0  # Seconds that registration waits for the specs.
 
 
 class Driver:
@@ -41,13 +51,13 @@ class Driver:
         claims: PreparedClaims,
         api: Api | None,
         supervisor: Supervisor,
-        on_prepared: Callable[[Set[str]], object],
+        limits: Limits | None,
     ) -> None:
-        self.name, self._supervisor = name, supervisor
+        self.name, self._supervisor, self._kubelet_root = name, supervisor, config.kubelet.root
         node, self._api, self._store = config.cluster.node, ResourceApi(api), claims.store(name)
         try:
             with unwatched():
-                self._store.folder.mkdir(parents=True, exist_ok=True)
+                ensure_folder(self._store.folder)
         except OSError as error:
             raise Error(f"--dra needs --state-dir {config.state_dir}: {error.strerror}") from None
         self._preparer = Preparer(
@@ -56,19 +66,28 @@ class Driver:
             state,
             claims,
             self._api,
-            on_conflict=lambda: releaser.wake(),
-            on_prepared=on_prepared,
+            on_refused=self._on_refused,
+            limits=limits,
         )
         self.reservations = self._preparer.reservations
         abandoned = AbandonedClaims(
             self._api, self._store, self._preparer.release, config.check_period
         )
         # Each look costs a call for every claim, so it is rare unless a new claim is kept waiting.
-        releaser: Periodic = Periodic(
+        self._releaser = Periodic(
             f"check the claims of {name}", abandoned.release, 20 * config.check_period, 1.0
         )
-        style = Style(name, *(config.dra[1:] if config.dra else (False, False)))
-        self._publisher = Publisher(self._api, node, state.snapshot, style)
+        self._evictions, notices = None, state.notices
+        if (
+            config.dra and config.dra.evict
+        ):  # A polled fault needs a second reading to show its end.
+            self._evictions = Evictions(
+                name, self._api, notices, _EVICT_AFTER + config.health.period
+            )
+        style = Style(name, bool(config.dra and config.dra.share))
+        self._publisher = Publisher(
+            self._api, node, state.snapshot, style, notices, self._evictions
+        )
         self._active = active = ActiveInstance(self._api, node, self._publisher.sync)
         watcher = Watcher(group="kubelet")
         link = Handshake(watcher.wake, exclusive=lambda: active.exclusive)
@@ -94,7 +113,13 @@ class Driver:
             f"publish the slices of {name}", self._publish, 10 * RESCAN_PERIOD, 0.05
         )
         watch = Periodic(f"watch the slices of {name}", self._watch, 1.0)
-        self._workers = [self._specs, *([self._slices, releaser, watch] if api else [])]
+        # It has a thread of its own, since keeping the specs waits for the state disk.
+        self._guard = Periodic(f"check the CDI specs of {name}", self._withdraw, 3600)
+        self._workers = [
+            self._guard,
+            self._specs,
+            *([self._slices, self._releaser, watch] if api else []),
+        ]
         self._is_open = False
         if not api:
             log.warning(
@@ -107,9 +132,8 @@ class Driver:
         self._is_open = True
         # The kubelet may start containers that need the specs. The worker says if this fails.
         with unwatched(), contextlib.suppress(Error, OSError):
-            with self._store.locked(wait=False):  # Another instance may be stuck with the lock.
-                pass
-            self._keep_specs()
+            self._preparer.specs.withdraw()
+            Call(self._keep_specs, _FIRST_SPECS).answer()
         self._supervisor.start(self.name, self.endpoint, self.endpoint.begin_stopping)
         for worker in self._workers:
             self._supervisor.start(self.name, worker)
@@ -119,16 +143,42 @@ class Driver:
         for worker in self._workers:
             self._supervisor.stop(worker, wait=False)  # A watch ends only with its next event.
 
+    def is_listening(self) -> bool:
+        """Only a kubelet that watches health has a stream, whose end shows that it has gone."""
+        link = self.endpoint.link
+        return link.listening and bool(
+            link.stream_count or not podresources.is_down(self._kubelet_root)
+        )
+
     def is_needed(self) -> bool:
         return bool(self._plugin.asked_for)
 
+    def check_specs(self) -> None:
+        self._guard.wake()
+
     def changed(self, _: object) -> None:
-        self._specs.wake()
+        self._guard.wake()
         self._slices.wake()
 
     def unready(self) -> str | None:
-        unpublished = self._active.unpublished if self.endpoint.has_devices() else None
-        return self.endpoint.unready() or unpublished
+        if (why := self.endpoint.unready()) or not self.endpoint.has_devices():
+            return why
+        if not self.is_listening():
+            return "the kubelet is down"
+        return self._active.unpublished or self._active.failure
+
+    def _on_refused(self, claim: Claim, device: str, refusal: Refused) -> None:
+        if refusal.cause != "unhealthy":
+            self._releaser.wake()
+        elif self._evictions:
+            self._evictions.note_refused(device, (claim.namespace, claim.name))
+            self._slices.wake()
+
+    def _withdraw(self) -> None:
+        try:
+            self._preparer.specs.withdraw()
+        finally:
+            self._specs.wake()
 
     def _watch(self) -> None:
         self._publisher.watch(self._slices.wake)
@@ -141,10 +191,11 @@ class Driver:
         if self._active.keeps_specs(self.endpoint.status(), self.endpoint.peers()):
             self._preparer.sync()
 
-    def _publish(self) -> None:
+    def _publish(self) -> float | None:
         before = self._active.writing, self._active.checked
         try:
             self._active.publish(self.endpoint.status(), self.endpoint.peers())
         finally:
             if before != (self._active.writing, self._active.checked):
                 self._specs.wake()
+        return self._evictions.next_look if self._evictions else None

@@ -7,12 +7,14 @@ record alone says what there should be.
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 from fastdp.allocations.claims import Allotment, Claim
 from fastdp.allocations.gate import Grant, Refused
 from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.shares import Limits
 from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.abandoned import has_moved
@@ -20,12 +22,13 @@ from fastdp.dra.describe import quantity
 from fastdp.dra.reservations import Pods, Reservations, reserved_for
 from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Specs
-from fastdp.inventory.kind import Item
+from fastdp.kubelet import podresources
 from fastdp.model import Error
 from fastdp.runtime.watchdog import Watched
 from fastdp.settings import Config
 
 _RETRY = 0.25  # Seconds before the first retry of a claim that the server did not give us.
+ANSWER_TIME = 1.0  # Seconds before the kubelet's deadline at which we give up, and say why.
 _PREPARING = Watched("preparing a claim")
 
 
@@ -46,30 +49,75 @@ class Preparer:
         claims: PreparedClaims,
         api: ResourceApi,
         *,
-        on_conflict: Callable[[], object],
-        on_prepared: Callable[[Set[str]], object],
+        on_refused: Callable[[Claim, str, Refused], object],
+        limits: Limits | None,
     ) -> None:
-        """`on_prepared` gets the UIDs of the claim's pods."""
+        """`on_refused` also gets the name of the device."""
         self._driver, self._node, self._state, self._api = driver, config.cluster.node, state, api
         self._claims, self._store = claims, claims.store(driver)
-        self._on_prepared, self._on_conflict = on_prepared, on_conflict
+        self._limits, self._on_refused = limits, on_refused
+        self._ask_kubelet = partial(podresources.read, config.kubelet.root)
         # Only these depend on which claims one pod has.
-        self._follows_pods = config.bypath == "links" or "limit" in config.enforce.means
-        self.specs = Specs(driver, config, state.editor)
-        self.reservations = Reservations(api, self._store, self._record_pods)
+        self._follows_pods = config.bypath == "links" or bool(limits)
+        self.specs = Specs(driver, config, state, limits.barred if limits else frozenset)
+        self.reservations = Reservations(api, self._store, self._record_pods, self._ask_kubelet)
 
-    def prepare(self, uid: str, namespace: str, name: str, call: Call) -> Claim:
+    def prepare(
+        self, uid: str, namespace: str, name: str, call: Call
+    ) -> tuple[Claim, list[list[str]]]:
+        """Returns the claim, and the CDI names of each of its devices."""
+        aliased = self._revisit(uid)
         claim = self._prepare(uid, namespace, name, call)
-        self._on_prepared({uid for uid, _ in claim.pods})
-        return claim
+        if self._limits:
+            self._limits.confirm(uid, {pod for pod, _ in claim.pods})
+            if not self.specs.exists(uid):  # It was barred until now.
+                self._prepare_again(uid)
+        self.specs.write_aliases(claim)
+        return claim, [
+            [
+                *[self.specs.alias(claim, index)] * aliased,
+                self.specs.device(claim, index),
+                *each.cdi_devices,
+            ]
+            for index, each in enumerate(claim.devices)
+        ]
+
+    def _revisit(self, uid: str) -> bool:
+        """Brings an earlier record up to date. Returns whether its devices need other names."""
+        with self._locked():
+            if not (claim := self._store.get(uid)):
+                return False
+            self._store.touch(uid)
+        with contextlib.suppress(Error):  # Without the server, the record is the best we know.
+            found = self._api.get_claim(claim.namespace, claim.name, timeout=2)
+            # A record that was never unprepared may be of an earlier allocation of the same claim.
+            if found["metadata"]["uid"] == uid and has_moved(claim, found):
+                self.unprepare(uid)
+                return False
+            if self._limits:
+                self.reservations.update(claim, found)
+        # Up to 1.36, a restarted kubelet adds our reply to the one that it has. It shows each
+        # device under its first CDI name, and cannot write a pod's status with one name twice.
+        try:
+            if self.specs.device(claim, 0) not in self._ask_kubelet().cdi_names:
+                return False
+        except Error:
+            return False
+        with self._locked():
+            if claim := self._store.get(uid):
+                self._store.put(claim._replace(aliases=claim.aliases + len(claim.devices)))
+        return bool(claim)
 
     def _prepare(self, uid: str, namespace: str, name: str, call: Call) -> Claim:
         if claim := self._prepare_again(uid):
             return claim
         found = self._get_claim(namespace, name, call)  # No lock is held: the server may be slow.
         claim = self._parse(uid, namespace, name, found)
-        if self._follows_pods and claim.pods:
-            self.reservations.before_preparing(namespace, found)
+        # A limit rests on all of a pod's claims. By-path links can do without.
+        with contextlib.nullcontext() if self._limits else contextlib.suppress(Error):
+            if self._follows_pods:
+                claim = claim._replace(pods=self.reservations.pods_of(claim, found))
+                self.reservations.before_preparing(claim, found)
         return self._prepare_new(claim, call) or self._prepare(uid, namespace, name, call)
 
     def _prepare_again(self, uid: str) -> Claim | None:
@@ -91,14 +139,15 @@ class Preparer:
             items = [grants.enter_context(self._admit(claim, each))[0] for each in claim.devices]
             pairs = list(zip(claim.devices, items, strict=True))
             # A device that an administrator only looks at may be in use.
-            self._pre_start([item for each, item in pairs if not each.admin])
+            with _PREPARING:
+                self._state.editor.pre_start([item for each, item in pairs if not each.admin])
             devices = (
                 d._replace(cdi_devices=tuple(i.device.cdi_devices), terms=i.terms) for d, i in pairs
             )
             claim = claim._replace(devices=tuple(devices))
             try:
                 self._write_specs(claim, is_stored=False)
-            except OSError:
+            except (Error, OSError):
                 self._store.delete(claim.uid)
                 raise
             self._claims.refresh()
@@ -113,14 +162,8 @@ class Preparer:
         except Refused as refusal:
             if refusal.cause == "unknown":
                 raise Error(f"this node has no device {wanted.pool}/{wanted.device}") from None
-            if refusal.cause != "unhealthy":
-                self._on_conflict()
+            self._on_refused(claim, name, refusal)
             raise
-
-    def _pre_start(self, items: Sequence[Item]) -> None:
-        for resource in dict.fromkeys(item.resource for item in items):
-            with _PREPARING:
-                self._state.editor.pre_start(resource, [i for i in items if i.resource == resource])
 
     def release(self, uid: str, touched_at: int) -> bool:
         """Unprepares the claim, unless the kubelet has asked for it again since `touched_at`."""
@@ -130,17 +173,6 @@ class Preparer:
             self._delete(uid)
         return True
 
-    def forget_if_moved(self, uid: str) -> None:
-        """A record that was never unprepared may be of an earlier allocation of the same claim."""
-        with self._locked():
-            if not (claim := self._store.get(uid)):
-                return
-            self._store.touch(uid)
-        with contextlib.suppress(ApiError):  # Without the server, the record is the best we know.
-            found = self._api.get_claim(claim.namespace, claim.name, timeout=2)
-            if found["metadata"]["uid"] == uid and has_moved(claim, found):
-                self.unprepare(uid)
-
     def unprepare(self, uid: str) -> None:
         """From local state alone: the claim may be gone, or never have been prepared."""
         with self._locked():
@@ -149,7 +181,8 @@ class Preparer:
     def sync(self) -> None:
         """Updates the specs from the records and the hardware, and clears what a crash left."""
         with self._locked():
-            uids, failures = {*self._store.uids(), *self.specs.uids()}, []
+            written, failures = set(self.specs.uids()), []
+            uids = [*set(self._store.uids()) - written, *written]  # A container may be waiting.
             temporary = self.specs.folder.glob(f".{self.specs.prefix}*.tmp")
             for path in (*temporary, *self._store.folder.glob(".*.tmp")):
                 path.unlink()
@@ -226,7 +259,11 @@ class Preparer:
         if not (allocation := found.get("status", {}).get("allocation")):
             raise Error("the claim is not allocated")
         results = allocation.get("devices", {}).get("results", ())
-        ours = (_allotment(each) for each in results if each["driver"] == self._driver)
+        ours = (
+            _allotment(each, at)
+            for at, each in enumerate(results)
+            if each["driver"] == self._driver
+        )
         return Claim(uid, namespace, name, tuple(ours), reserved_for(found))
 
     def _get_claim(self, namespace: str, name: str, call: Call) -> Json:
@@ -238,13 +275,15 @@ class Preparer:
             except ApiError as error:
                 wait, retry = error.retry_after + retry * random.uniform(0.5, 1), min(2 * retry, 2)
                 if not (
-                    error.may_pass and call.is_active() and wait < (call.time_remaining() or 0)
+                    error.may_pass
+                    and call.is_active()
+                    and wait + ANSWER_TIME < (call.time_remaining() or 0)
                 ):
                     raise
                 time.sleep(wait)
 
 
-def _allotment(result: Json) -> Allotment:
+def _allotment(result: Json, position: int) -> Allotment:
     consumed = {k: quantity(v) for k, v in (result.get("consumedCapacity") or {}).items()}
     return Allotment(
         # The kubelet knows a request by its own name, without the subrequest's.
@@ -255,4 +294,5 @@ def _allotment(result: Json) -> Allotment:
         share_id=result.get("shareID"),
         millicores=consumed.get("millicores"),
         memory=consumed.get("memory") or None,
+        position=position,
     )

@@ -2,7 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import grpc
 
@@ -10,10 +12,12 @@ from fastdp.allocations.state import NodeState
 from fastdp.api import dra_pb2 as pb
 from fastdp.api import drahealth_pb2 as health_pb
 from fastdp.api import rpc
-from fastdp.dra.prepare import Preparer
+from fastdp.dra.prepare import ANSWER_TIME, Preparer
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.kubelet.handshake import Handshake
+from fastdp.kubelet.pool import WORKERS
 from fastdp.model import Error, explain
+from fastdp.runtime.calls import Pool
 from fastdp.runtime.text import describe
 
 log = logging.getLogger(__name__)
@@ -26,6 +30,9 @@ VERSIONS = (
     "v1alpha1.DRAResourceHealth",
 )
 RESEND = 10.0  # The kubelet forgets a device's health after 30 s.
+_DEADLINE = 45.0  # Seconds, for a client that sets none. The kubelet's is the same.
+
+T = TypeVar("T")
 
 
 class DraPlugin:
@@ -33,7 +40,7 @@ class DraPlugin:
         self, driver: str, node: str, state: NodeState, preparer: Preparer, link: Handshake
     ) -> None:
         self._driver, self._node, self._state = driver, node, state
-        self._preparer, self._link = preparer, link
+        self._preparer, self._link, self._workers = preparer, link, Pool(WORKERS, "claims")
         self.asked_for: set[str] = set()  # The kubelet unprepares these UIDs, even if refused.
         plugin = pb.DESCRIPTOR.services_by_name["DRAPlugin"]
         health = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
@@ -56,30 +63,32 @@ class DraPlugin:
             answer.Clear()
             self.asked_for.add(asked.uid)
             try:
-                self._preparer.forget_if_moved(asked.uid)
-                claim = self._preparer.prepare(asked.uid, asked.namespace, asked.name, context)
+                prepare = partial(
+                    self._preparer.prepare, asked.uid, asked.namespace, asked.name, context
+                )
+                claim, names = self._in_time(prepare, context)
             except Exception as error:  # An odd reply about one claim must not fail the others.
                 answer.error = _failure("prepare", asked, error)
                 continue
-            for index, each in enumerate(claim.devices):
+            for each, own in zip(claim.devices, names, strict=True):
                 answer.devices.add(
                     request_names=[each.request],
                     pool_name=each.pool,
                     device_name=each.device,
-                    cdi_device_ids=[self._preparer.specs.device(claim, index), *each.cdi_devices],
+                    cdi_device_ids=own,
                     share_id=each.share_id,
                 )
             log.debug("prepared %s/%s", claim.namespace, claim.name)
         return reply
 
     def NodeUnprepareResources(
-        self, request: pb.NodeUnprepareResourcesRequest, _context: object
+        self, request: pb.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodeUnprepareResourcesResponse:
         reply = pb.NodeUnprepareResourcesResponse()
         for asked in request.claims:
             answer = reply.claims.get_or_create(asked.uid)
             try:
-                self._preparer.unprepare(asked.uid)
+                self._in_time(partial(self._preparer.unprepare, asked.uid), context)
                 self.asked_for.discard(asked.uid)
             except Error as error:
                 answer.error = _failure("unprepare", asked, error)
@@ -103,6 +112,15 @@ class DraPlugin:
                 resources = sent.placement.plugins.get(self._driver, ())
                 for each in resources if not sent.offers_the_same_as(earlier) else ():
                     self._state.counters.sent(each.name, time.monotonic() - sent.caused_at)
+
+    def _in_time(self, work: Callable[[], T], context: grpc.ServicerContext) -> T:
+        """Another thread does the work, so that a hung disk leaves no call unanswered."""
+        seconds, working = min(context.time_remaining(), _DEADLINE), self._workers.submit(work)
+        try:
+            return working.result(max(seconds - ANSWER_TIME, seconds / 2))
+        except TimeoutError:
+            working.cancel()
+            raise Error("it takes too long: the state disk or the API server may hang") from None
 
     def _health(self, snapshot: Snapshot) -> health_pb.NodeWatchResourcesResponse:
         message, now = health_pb.NodeWatchResourcesResponse(), int(time.time())

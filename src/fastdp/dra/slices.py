@@ -7,10 +7,13 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from fastdp.cluster.api import Json
+from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.describe import Style, describe
+from fastdp.dra.eviction import Evictions
 from fastdp.dra.layout import PADDING, PER_CLAIM, PER_SLICE, arrange, padded, slice_count
 from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
+from fastdp.dra.rivalry import Rivalry
+from fastdp.health.notices import Notice, Notices
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.runtime.logs import WarnOnce
 
@@ -23,11 +26,19 @@ Pairs = list[tuple[Devices, Json | None]]
 
 class Publisher:
     def __init__(
-        self, api: ResourceApi, node: str, snapshot: Callable[[], Snapshot], style: Style
+        self,
+        api: ResourceApi,
+        node: str,
+        snapshot: Callable[[], Snapshot],
+        style: Style,
+        notices: Notices,
+        evictions: Evictions | None,
     ) -> None:
         self._api, self._node, self._snapshot, self._style = api, node, snapshot, style
         self._selector = f"spec.nodeName={node},spec.driver={style.driver}"
-        self._no_memory = WarnOnce(log)
+        self._notices, self._evictions = notices, evictions
+        self._no_memory, self._rivalry = WarnOnce(log), Rivalry(style.driver, notices)
+        self._has_tried_taints = False
         self._dropped: set[str] = set()  # Fields whose feature gates are off.
         self._stored: dict[str, Devices] = {}  # The server's version of what we sent.
 
@@ -43,11 +54,27 @@ class Publisher:
             while dropped != self._dropped:  # A dropped field changes what we publish.
                 dropped = set(self._dropped)
                 self._sync(version)
+            if self._evictions and not self._has_tried_taints:
+                self._try_taints(version)
+
+    def _try_taints(self, version: str) -> None:
+        """The operator must not learn only at the first fault that no pod can be evicted."""
+        devices = [{"name": "trial", "taints": [{"key": "trial", "effect": "NoExecute"}]}]
+        pool = {"name": self._node, "generation": 1, "resourceSliceCount": 1}
+        body = self._slice(version, devices, pool, "trial", None)
+        try:
+            reply = self._api.api.send("POST", _path(version), body, dryRun="All")
+            self._learn(devices, _devices(reply))
+        except ApiError as error:
+            if error.may_pass:
+                raise
+        self._has_tried_taints = True
 
     def _wanted(self) -> Devices:
         shareable = self._style.shareable and "allowMultipleAllocations" not in self._dropped
-        style = self._style._replace(shareable=shareable)
-        snapshot = self._snapshot()
+        snapshot, evictions = self._snapshot(), self._evictions
+        evicted = evictions.devices(snapshot) if evictions else set()
+        style = self._style._replace(shareable=shareable, evicted=evicted)
         devices = [
             describe(name, item, snapshot.faults_of(item), style)
             for name, item in sorted(snapshot.placement.by_id(style.driver).items())
@@ -55,7 +82,7 @@ class Publisher:
             and not (snapshot.faults_of(item) and "taints" in self._dropped)
         ]
         shared = filter(_is_shareable, devices)
-        if unknown := [each["name"] for each in shared if "memory" not in each["capacity"]]:
+        if unknown := [d["name"] for d in shared if d["capacity"]["memory"]["value"] == "0"]:
             self._no_memory.warn(
                 f"the VRAM of {', '.join(unknown[:8])} is unknown, so claims that ask for memory "
                 "will stay pending: set `memory:` for the resource in the config file. "
@@ -67,6 +94,7 @@ class Publisher:
     def _sync(self, version: str) -> None:
         api, wanted = self._api.api, self._wanted()
         found = api.get(_path(version), fieldSelector=self._selector).get("items", [])
+        self._rivalry.check(found)
         node = cache(lambda: api.get(f"/api/v1/nodes/{self._node}"))
         # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
         pads = any(map(_is_shareable, wanted)) and kubelet_minor(node()) < 35
@@ -101,7 +129,8 @@ class Publisher:
         for devices, old in outdated:
             body = self._slice(version, _with_times(devices, tainted_at), pool, owner, old)
             path = _path(version, old)
-            if self._learn(devices, _devices(api.send("PUT" if old else "POST", path, body))):
+            self._rivalry.note(written := api.send("PUT" if old else "POST", path, body))
+            if self._learn(devices, _devices(written)):
                 return
         for old in spare:
             api.send("DELETE", _path(version, old))
@@ -140,14 +169,19 @@ class Publisher:
             key for ours, its in zip(sent, stored, strict=False) for key in ours.keys() - its.keys()
         }
         news = dropped - self._dropped
-        for field in sorted(news):
-            instead = {
-                "taints": "no DRADeviceTaints: unhealthy devices are withdrawn instead",
-                "allowMultipleAllocations": "no DRAConsumableCapacity: GPUs are offered whole",
-            }
-            log.warning("the API server drops %s (%s)", field, instead.get(field, "a gate is off"))
         self._dropped |= news
+        self._notices.post(self, map(self._explain, sorted(self._dropped)))
         return bool(news)
+
+    def _explain(self, field: str) -> Notice:
+        instead = {
+            "taints": "no DRADeviceTaints: unhealthy devices are withdrawn instead",
+            "allowMultipleAllocations": "no DRAConsumableCapacity: GPUs are offered whole",
+        }
+        message = f"the API server drops {field} ({instead.get(field, 'a gate is off')})"
+        if field == "taints" and self._evictions:
+            return Notice("EvictionUnavailable", f"{message}, so --dra-evict can evict no pod")
+        return Notice("CheckSettings", message)
 
 
 def _pair(wanted: Devices, found: Sequence[Json], room: int) -> tuple[Pairs, list[Json]]:

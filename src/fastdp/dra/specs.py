@@ -1,21 +1,27 @@
 """A CDI spec for each prepared claim, with its devices' nodes as they are now."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastdp.allocations import cdi
 from fastdp.allocations.claims import Allotment, Claim
 from fastdp.allocations.claimstore import checked_uid
-from fastdp.allocations.edits import Editor, unselected
+from fastdp.allocations.edits import unselected
+from fastdp.allocations.state import NodeState
 from fastdp.host import files
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import ContainerEdits, Mount, Node, combine
+from fastdp.model import ContainerEdits, Mount, Node, combine, is_lost
 from fastdp.parsing import names
 from fastdp.settings import Config
+
+_SHARE = re.compile(r"FASTDP_SHARE_\w+=.*,device=([^,]+),nodes=([^,]+)")
 
 
 class Spec(NamedTuple):
@@ -24,8 +30,13 @@ class Spec(NamedTuple):
 
 
 class Specs:
-    def __init__(self, driver: str, config: Config, editor: Editor) -> None:
-        self._driver, self._class, self._editor = driver, f"claim-{names.slug(driver)}", editor
+    def __init__(
+        self, driver: str, config: Config, state: NodeState, barred: Callable[[], Set[str]]
+    ) -> None:
+        """No container may start with the claims whose UIDs `barred` gives."""
+        self._driver, self._class = driver, f"claim-{names.slug(driver)}"
+        self._editor, self._snapshot, self._barred = state.editor, state.snapshot, barred
+        self._lock = threading.Lock()  # Each write is checked against the latest snapshot.
         self._config, self._host = config.specs, config.host
         self._writer, self.folder = cdi.SpecWriter(durable=False), Path(config.specs.directory)
         self.prefix = f"fastdp-{self._class}_"
@@ -69,16 +80,55 @@ class Specs:
                 nodes=[real for n in whole.nodes for real in self._real_nodes(n)]
             )
             groups = cdi.render_groups(item.unit, self._config)
-            # A runtime ignores the whole file if one device in it has no edits.
-            at_least: cdi.Edits = {"env": [f"FASTDP_CLAIM_UID={claim.uid}"]}
-            edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups) or at_least
+            edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups) or _no_edits(claim)
         return Spec(cdi.spec(f"fastdp/{self._class}", edits) if edits else None, kept)
 
     def write(self, uid: str, spec: Spec) -> None:
-        self._writer.write(str(self._path(uid)), spec.text)
+        with self._lock:
+            text = spec.text and self._sound(uid, spec.text)
+            self._writer.write(str(self._path(uid)), text)
+
+    def withdraw(self) -> None:
+        """Removes each entry that is wrong by now. It needs no record, so no state disk."""
+        for uid in list(self.uids()):
+            with self._lock, contextlib.suppress(FileNotFoundError):
+                text = self._path(uid).read_text(errors="replace")
+                if (sound := self._sound(uid, text)) != text:
+                    self._writer.write(str(self._path(uid)), sound)
+
+    def _sound(self, uid: str, text: str) -> str | None:
+        """The spec without the GPUs whose nodes are no longer theirs. None if nothing is left."""
+        snapshot = self._snapshot()
+
+        def is_right(entry: Any) -> bool:
+            shares = filter(None, map(_SHARE.match, entry.get("env", ())))
+            return all(_still_has(share[1], share[2].split(":"), snapshot) for share in shares)
+
+        try:
+            entries = {each["name"]: each["containerEdits"] for each in json.loads(text)["devices"]}
+            kept = {name: each for name, each in entries.items() if is_right(each)}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        if not kept or uid in self._barred():
+            return None
+        return text if kept == entries else cdi.spec(f"fastdp/{self._class}", kept)
+
+    def write_aliases(self, claim: Claim) -> None:
+        """These names do nothing. They have a file of their own, which a rollback leaves alone."""
+        edits = {f"{claim.uid}-{number}": _no_edits(claim) for number in range(claim.aliases)}
+        if edits:
+            text = cdi.spec(f"fastdp/again-{self._class}", edits)
+            self._writer.write(self._aliases_path(claim.uid), text)
+
+    def alias(self, claim: Claim, index: int) -> str:
+        """The newest extra name of one of its devices."""
+        number = claim.aliases - len(claim.devices) + index
+        return f"fastdp/again-{self._class}={claim.uid}-{number}"
 
     def delete(self, uid: str) -> None:
-        self._writer.write(str(self._path(uid)), None)
+        with self._lock:
+            self._writer.write(str(self._path(uid)), None)
+            self._writer.write(self._aliases_path(uid), None)
 
     def may_be_wrong(self, uid: str) -> bool:
         """For a spec that cannot be made again. A node that is newer may be another GPU's."""
@@ -93,6 +143,9 @@ class Specs:
             )
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return True
+
+    def exists(self, uid: str) -> bool:
+        return self._path(uid).exists()
 
     def uids(self) -> Iterator[str]:
         return (p.stem.removeprefix(self.prefix) for p in self.folder.glob(f"{self.prefix}*.json"))
@@ -128,8 +181,24 @@ class Specs:
                 paths = f"{host.reported_path(real)}/{name}", f"{node.container_path}/{name}"
                 yield from self._real_nodes(Node(*paths, permissions=node.permissions))
 
+    def _aliases_path(self, uid: str) -> str:
+        return f"{self.folder}/fastdp-again-{self._class}_{checked_uid(uid)}.json"
+
     def _path(self, uid: str) -> Path:
         return self.folder / f"{self.prefix}{checked_uid(uid)}.json"
+
+
+def _no_edits(claim: Claim) -> cdi.Edits:
+    """A runtime ignores the whole file if one device in it has none."""
+    return {"env": [f"FASTDP_CLAIM_UID={claim.uid}"]}
+
+
+def _still_has(device: str, paths: Sequence[str], snapshot: Snapshot) -> bool:
+    """False if the GPU is lost or has other nodes, or has gone and left its nodes to another."""
+    nodes = {f"/dev/{path.rpartition('/dev/')[2]}" for path in paths}
+    if unit := snapshot.placement.by_dra_name.get(device):
+        return nodes.issuperset(unit.nodes) and not is_lost(snapshot.faults.get(unit.key, ()))
+    return nodes.isdisjoint(snapshot.placement.by_node)
 
 
 def _share_env(claim: Claim, index: int, item: Item) -> dict[str, str]:
@@ -145,7 +214,8 @@ def _share_env(claim: Claim, index: int, item: Item) -> dict[str, str]:
         "millicores": share.millicores,
         "memory_bytes": share.memory,
     }
-    name = f"FASTDP_SHARE_{claim.uid.upper().replace('-', '_')}_{index}"
+    number = index if share.position is None else share.position
+    name = f"FASTDP_SHARE_{claim.uid.upper().replace('-', '_')}_{number}"
     return {name: ",".join(f"{key}={value}" for key, value in fields.items() if value)}
 
 

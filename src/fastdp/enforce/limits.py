@@ -5,8 +5,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
+from typing import NamedTuple
 
-from fastdp.allocations.shares import Status, Tenant, memory_of
+from fastdp.allocations.shares import Status, Tenant, memory_of, part_of
 from fastdp.enforce.dmem import Cgroups
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
@@ -21,6 +22,22 @@ _MAY_HOLD_MORE = Status(notes=("no limit yet: the API server does not say which 
 _UNCONFIRMED = Status(notes=("limit unconfirmed: the API server does not say who has its claim",))
 
 
+class Claims(NamedTuple):
+    """What the DRA drivers know of who uses the prepared claims. Claims go by their UIDs."""
+
+    refresh: Callable[[Set[str]], object]
+    """Takes the UIDs of the node's pods, and asks the API server which claims they have joined."""
+    stale: Callable[[], Set[str]]  # Those for which it did not say.
+    joined: Callable[[], Set[str]]  # Those that have a pod whose UID is not known yet.
+    on_barred: Callable[[], object]  # Is called when `Limiter.barred` changes.
+
+
+class _Pass(NamedTuple):
+    statuses: dict[Tenant, Status]
+    unlimited: dict[str, str]  # Why a pod of the claim lacks a limit that it could have.
+    impossible: dict[str, str]  # Why the claim's GPU can have none.
+
+
 class Limiter:
     """Thread-safe. A status says "limit" only if the latest pass read that limit back."""
 
@@ -28,43 +45,55 @@ class Limiter:
         self,
         cgroups: Cgroups,
         snapshot: Callable[[], Snapshot],
-        refresh_pods: Callable[[], object],
-        stale: Callable[[], Set[str]],
+        claims: Claims,
+        *,
+        has_fallback: bool,
     ) -> None:
-        """`refresh_pods` asks the API server which pods each prepared claim is reserved for.
-
-        `stale` gives the UIDs of the claims for which it did not say.
-        """
-        self._cgroups, self._snapshot = cgroups, snapshot
-        self._refresh_pods, self._stale = refresh_pods, stale
+        """With `has_fallback`, another means holds the pods of a GPU that can have no limit."""
+        self._cgroups, self._snapshot, self._claims = cgroups, snapshot, claims
+        self._has_fallback, self._barred = has_fallback, frozenset[str]()
         self._lock = threading.Lock()
         self._statuses: dict[Tenant, Status] = {}
         self._held: dict[tuple[str, str], dict[str, Allocation]] = {}  # By pod UID and device.
         self._inherited: dict[Path, dict[str, int]] = {}  # A pod's limits when we first saw it.
         self._problems: set[str] = set()
-        self._refreshed_for: set[object] = set()
+        self._refreshed_for: set[str] = set()
 
     def status(self, tenant: Tenant) -> Status:
         return self._statuses.get(tenant, _UNSEEN)
 
+    def barred(self) -> Set[str]:
+        return self._barred
+
+    def bar_joined(self) -> None:
+        with self._lock:
+            self._bar(self._barred)
+
     def apply(self) -> None:
         """Sets every limit that is missing or wrong. It makes no call to the API server."""
         with self._lock:
-            statuses: dict[Tenant, Status] = {}
+            result, joined = _Pass({}, {}, {}), self._claims.joined()
             try:
-                problems = set(self._apply(statuses))
+                problems = set(self._apply(result))
             finally:
-                self._statuses = statuses
+                self._statuses = result.statuses
+            self._bar(result.unlimited.keys() | joined)
             for problem in sorted(problems - self._problems):
                 log.warning("--enforce limit: %s", problem)
             self._problems = problems
 
-    def apply_to(self, pods: Set[str]) -> None:
-        """The same for the pods with these UIDs only. The next full pass reports any problem."""
+    def confirm(self, claim: str, pods: Set[str]) -> None:
         with self._lock:
-            statuses: dict[Tenant, Status] = {}
-            list(self._apply(statuses, pods))
-            self._statuses = self._statuses | statuses
+            result = _Pass({}, {}, {})
+            list(self._apply(result, claim, pods))
+            self._statuses = self._statuses | result.statuses
+            if (why := result.impossible.get(claim)) and not self._has_fallback:
+                raise Error(
+                    f"it can have no limit: {why}; add `evict` to --enforce to run it anyway"
+                )
+            if why := result.unlimited.get(claim):
+                raise Error(f"its limit cannot be set: {why}")
+            self._bar(self._barred - {claim})
 
     def find_new_pods(self) -> None:
         """The kubelet does not call us for a pod that joins a prepared claim, so we have to ask."""
@@ -73,18 +102,27 @@ class Limiter:
         }
         if not (claims and self._cgroups.regions()):
             return
-        present: set[object] = {*claims, *self._cgroups.pods()}
-        if present - self._refreshed_for:
+        pods = self._cgroups.pods().keys()
+        if (present := {*claims, *pods}) != self._refreshed_for:
             try:
-                self._refresh_pods()
+                self._claims.refresh(pods)
             finally:  # The claims that could be read still count.
                 self.apply()
         self._refreshed_for = present
 
-    def _apply(self, statuses: dict[Tenant, Status], only: Set[str] | None = None) -> Iterator[str]:
-        """Fills in the statuses, and yields what the operator should know."""
-        regions, snapshot, stale = self._cgroups.regions(), self._snapshot(), self._stale()
-        cgroups = self._cgroups.pods() if regions else {}
+    def _bar(self, claims: Set[str]) -> None:
+        earlier, self._barred = self._barred, frozenset({*claims, *self._claims.joined()})
+        if self._barred != earlier:
+            self._claims.on_barred()
+
+    def _apply(self, result: _Pass, claim: str = "", only: Set[str] | None = None) -> Iterator[str]:
+        """Fills in the result, and yields what the operator should know.
+
+        At a Prepare, `claim` and its pods in `only` are all that count, and are known in full.
+        """
+        regions, snapshot = self._cgroups.regions(), self._snapshot()
+        stale = set() if claim else self._claims.stale()
+        cgroups, statuses = self._cgroups.pods() if regions else {}, result.statuses
         self._held = {key: held for key, held in self._held.items() if key[0] in cgroups}
         self._inherited = {p: self._inherited[p] for p in self._inherited.keys() & cgroups.values()}
         # Only a device that is offered as one can be shared.
@@ -96,11 +134,17 @@ class Limiter:
             own = regions.get(item.unit.address or "", {})
             if obstacle := _obstacle(item.unit, divided, own):
                 yield f"shares of {item.unit} get no limit: {obstacle}"
+            if claim and _needs_a_limit([a for a in allocations if claim in _uids([a])], item):
+                if obstacle:
+                    result.impossible[claim] = obstacle
+                elif cgroups.keys().isdisjoint(only or ()):
+                    result.unlimited[claim] = "none of its pods has a cgroup; check --cgroup-root"
             for (uid, tenant), held in _by_pod(allocations, only).items():
                 if obstacle:
                     statuses[tenant] = Status(notes=(f"no limit: {obstacle}",))
                 elif uid in cgroups and self._may_hold_more(uid, tenant, unsure):
                     statuses[tenant] = _MAY_HOLD_MORE
+                    result.unlimited.update(dict.fromkeys(_uids(held), _MAY_HOLD_MORE.notes[0]))
                 elif uid in cgroups:
                     is_stale = any(each.holder.share in unsure for each in held)
                     try:
@@ -108,6 +152,8 @@ class Limiter:
                         statuses.setdefault(tenant, _UNCONFIRMED if is_stale else status)
                     except Error as error:
                         statuses[tenant] = Status(notes=(f"no limit: {error}",))
+                        if _needs_a_limit(held, item):
+                            result.unlimited.update(dict.fromkeys(_uids(held), str(error)))
                         yield f"{tenant} has no limit: {error}"
                 elif not cgroups:
                     yield "no pod has a cgroup: check --cgroup-root and cgroupsPerQOS"
@@ -144,6 +190,18 @@ class Limiter:
         if higher:
             return Status(notes=("it keeps the higher limit that it had when fastdp started",))
         return Status(by=("limit",))
+
+
+def _uids(allocations: Sequence[Allocation]) -> set[str]:
+    return {each.holder.share.uid for each in allocations if each.holder.share}
+
+
+def _needs_a_limit(held: Sequence[Allocation], item: Item) -> bool:
+    """Whether they add up to less than all of the device's memory, and none is an admin's."""
+    if not (held and all(each.part for each in held)):
+        return False
+    vram = item.facts().memory
+    return (memory_of(held, vram) or vram) < vram if vram else round(part_of(held), 6) < 1
 
 
 def _by_pod(

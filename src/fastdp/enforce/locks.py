@@ -5,6 +5,7 @@ import os
 from collections.abc import Set
 from pathlib import Path
 
+from fastdp.host.files import ensure_folder
 from fastdp.model import Error
 from fastdp.parsing.names import slug
 
@@ -16,7 +17,7 @@ class Locks:
         self._folder = Path(state_dir, "evict-v1")
         self._held: dict[str, int] = {}  # A descriptor for each resource.
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            ensure_folder(self._folder)
         except OSError as error:
             why = error.strerror
             raise Error(f"--enforce evict needs --state-dir {state_dir}: {why}") from None

@@ -8,7 +8,7 @@ from fastdp.health.counters import Counters
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import NOTHING, Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import Fault, explain, is_lost
+from fastdp.model import Fault, explain
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,6 @@ class ChangeLog:
     def __init__(self, counters: Counters) -> None:
         self.last_faults: Mapping[tuple[str, str, str | None], Mapping[str, float]] = {}
         """When each check last began to fail, by resource, device name and address."""
-        self.missing: Mapping[str, Item] = {}
-        """The hardware that vanished and has not returned, by key, listed or not."""
         self._counters, self._placement, self._states = counters, NOTHING, _States()
         self._subscribers: list[Callable[[Change], object]] = []
 
@@ -71,12 +69,6 @@ class ChangeLog:
             began = {each.check: each.since for each in sorted(after.faults, key=lambda f: f.since)}
             known = self.last_faults.get(device, {})
             self.last_faults = {**self.last_faults, device: {**known, **began}}
-        if is_lost(after.faults):
-            # A VF that goes while its PF stays was removed on purpose.
-            if not unit.on or any(fault.check == "parent" for fault in after.faults):
-                self.missing = {**self.missing, unit.key: item}
-        elif unit.key in self.missing:
-            self.missing = {key: each for key, each in self.missing.items() if key != unit.key}
 
 
 def _changes(old: _States, new: _States) -> Iterator[Change]:
@@ -110,7 +102,7 @@ def _log(change: Change) -> None:
         log.info("%s: withholding %s: %s", resource, unit, after.withheld)
     elif after.withheld is None and (earlier.withheld is not None or not before):
         log.info("%s: offering %s", resource, unit)
-    if after.faults and after.faults != earlier.faults:
+    if after.faults and [f[:3] for f in after.faults] != [f[:3] for f in earlier.faults]:
         log.warning("%s: %s is unhealthy: %s", resource, unit, explain(after.faults))
     elif earlier.faults and not after.faults:
         log.info("%s: %s is healthy again", resource, unit)

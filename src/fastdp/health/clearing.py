@@ -1,9 +1,12 @@
-"""`fastdp clear`: ends the faults that came by an event, which nothing else may ever end."""
+"""`fastdp clear`: ends what may never end by itself: a fault from an event, or a GPU's absence."""
 
 import logging
+import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fastdp.health.roster import Roster
 from fastdp.health.table import FaultTable
 from fastdp.inventory import verdicts
 from fastdp.inventory.lookup import matching
@@ -28,6 +31,26 @@ def clear(snapshot: Callable[[], Snapshot], table: FaultTable, text: str) -> lis
             log.info("cleared %s: %s", unit, ended)
         results.append(Cleared(str(unit), ended, explain(snapshot().faults.get(unit.key, ()))))
     return results
+
+
+def forget(
+    snapshot: Snapshot, roster: Roster, unlist: Callable[[str], object], text: str
+) -> list[Cleared]:
+    """Gives up on each missing GPU that `text` means. Its name may be a present one's by now."""
+    missing, card = roster.missing(snapshot), re.sub(r"-\d+$", "", os.path.basename(text))
+    meant = {unit.key for _, unit in matching(snapshot.placement.entries, text)}
+    meant = meant or {
+        gpu.key
+        for gpu in missing
+        if card == gpu.name
+        or text in filter(None, (gpu.key, gpu.address, gpu.dra_name, gpu.parent))
+    }
+    gpus = [gpu for gpu in missing if meant.intersection((gpu.key, gpu.parent))]
+    for gpu in gpus:
+        log.info("cleared %s: it was missing", gpu)
+        unlist(gpu.key)
+        roster.forget(gpu.key)
+    return [Cleared(str(gpu), "it was missing", "") for gpu in gpus]
 
 
 def _end_faults(table: FaultTable, key: str) -> list[str]:

@@ -4,6 +4,7 @@ NAME is a GPU's bus address, or the percent-encoded name of any other device or 
 """
 
 import contextlib
+import errno
 import logging
 import os
 from urllib.parse import quote, unquote
@@ -42,8 +43,22 @@ class Cordons:
             cordons[name] = Fault("cordon", f"cordoned: {reason}" if reason else "cordoned", since)
         return cordons
 
-    def add(self, name: str, reason: str) -> None:
-        files.write_atomically(os.path.join(self.folder, _file_name(name)), f"{reason}\n")
+    def make_folder(self) -> None:
+        """The daemon does this early, since a folder needs a block and an empty file does not."""
+        if not os.path.isdir(self.folder):
+            os.makedirs(self.folder)
+
+    def add(self, name: str, reason: str) -> bool:
+        """Returns whether the disk had room for the reason."""
+        path = os.path.join(self.folder, _file_name(name))
+        try:
+            files.write_atomically(path, f"{reason}\n")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            os.close(os.open(path, os.O_CREAT, 0o644))
+            return False
+        return True
 
     def remove(self, name: str) -> bool:
         """Returns whether it was cordoned."""

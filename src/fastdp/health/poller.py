@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from time import monotonic
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from fastdp.health.table import FaultTable
 from fastdp.inventory.capabilities import HasSensors
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Readings
+from fastdp.runtime.calls import Pool
 from fastdp.runtime.latency import HEAD_START
 from fastdp.runtime.watchdog import Watched
 
@@ -35,7 +36,7 @@ class Poller:
 
     def __init__(self, table: FaultTable, period: float, wake: threading.Event) -> None:
         self._table, self._period, self._wake = table, period, wake
-        self._readers = ThreadPoolExecutor(_READERS, "health read")
+        self._readers = Pool(_READERS, "health read")
         self._running: set[Future[None]] = set()
         self._sensors: dict[tuple[str, object], _Sensors] = {}  # By key and binding.
         self._reading: dict[str, float] = {}  # When each read began, by key.

@@ -12,7 +12,7 @@ from fastdp.inventory.kind import Kind
 from fastdp.inventory.scan import Scan
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Moment, Readings, Rule, Verdicts
-from fastdp.model import Faults
+from fastdp.model import Fault, Faults
 from fastdp.settings import HealthConfig
 
 
@@ -116,7 +116,11 @@ class FaultTable:
 
     def _publish(self) -> None:
         verdicts = self._verdicts.items()
-        self._on_faults({key: tuple([v.fault for v in each.values()]) for key, each in verdicts})
+        self._on_faults({key: tuple(map(_fault, each.values())) for key, each in verdicts})
+
+
+def _fault(verdict: rules.Verdict) -> Fault:
+    return verdict.fault if verdict.until == math.inf else verdict.fault._replace(is_passing=True)
 
 
 def _expiry(verdicts: Verdicts) -> float:

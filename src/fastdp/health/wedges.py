@@ -46,6 +46,7 @@ class Wedges:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             self._writer.warn(self._folder, _WHAT)
 
+    @unwatched()
     def reload(self) -> None:
         """An instance that we replace may save a fault late, when the disk has room again."""
         for name in files.list_folder(self._folder):
@@ -64,8 +65,13 @@ class Wedges:
     def save(self, unit: Unit, verdicts: Sequence[Verdict]) -> None:
         self._heard[unit.key] = _Record(unit.hardware.binding, verdicts)
         faults = [
-            {**fault._asdict(), "until": None if until == math.inf else until}
-            for fault, until, _ in verdicts
+            {
+                "check": check,
+                "reason": reason,
+                "since": since,
+                "until": None if until == math.inf else until,
+            }
+            for (check, reason, since, _), until, _ in verdicts
         ]
         stored = {"boot_id": self._boot_id, "node": unit.hardware.binding, "faults": faults}
         path = f"{self._folder}/{quote(unit.key, safe=':+@,=')}.json"

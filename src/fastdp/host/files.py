@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fastdp.model import Error, StrPath
+from fastdp.runtime.calls import Call
 
 log = logging.getLogger(__name__)
 
@@ -133,3 +134,10 @@ def _sync(directory: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def ensure_folder(path: StrPath) -> None:
+    """Raises OSError if it cannot be made. A disk that hangs is no sign of that."""
+    if not os.path.isdir(path):
+        with contextlib.suppress(TimeoutError):
+            Call(lambda: os.makedirs(path, exist_ok=True), 1).answer()

@@ -24,28 +24,46 @@ class Function(NamedTuple):
     iommu_group: str | None
     numa_node: int | None
     pf: str | None  # The address of a VF's physical function.
-    ancestry: tuple[str, ...]
+    devpath: str  # Below /sys.
 
     @property
     def is_accelerator(self) -> bool:
-        """A display controller, a processing accelerator or a co-processor."""
-        return self.pci_class >> 16 in (0x03, 0x12) or self.pci_class >> 8 == 0x0B40
+        return _is_accelerator(self.pci_class)
+
+    @property
+    def is_gpu(self) -> bool:
+        """AMD calls its MI300 a processing accelerator."""
+        return self.pci_class >> 16 == 0x03 or (self.vendor, self.pci_class >> 16) == (0x1002, 0x12)
 
 
 def functions(sys: str) -> list[Function]:
     """All of them, by address. This reads only values that the kernel has cached."""
     folder = f"{sys}/bus/pci/devices"
-    return [each for name in list_folder(folder) if (each := _function(f"{folder}/{name}"))]
+    return [each for name in list_folder(folder) if (each := _function(sys, f"{folder}/{name}"))]
 
 
-def gpus(sys: str) -> Iterator[tuple[str, int, str | None]]:
-    """The address, vendor and driver of each GPU or accelerator, whether or not it has a card."""
-    return ((f.address, f.vendor, f.driver) for f in functions(sys) if f.is_accelerator)
+def gpus(sys: str) -> Iterator[Function]:
+    """Each GPU or accelerator, whether or not it has a card. Other devices cost one read each."""
+    folder = f"{sys}/bus/pci/devices"
+    for device in (f"{folder}/{name}" for name in list_folder(folder)):
+        is_wanted = _is_accelerator(int(read_attribute(f"{device}/class", 32) or b"0", 0))
+        if is_wanted and (function := _function(sys, device)):
+            yield function
+
+
+def _is_accelerator(pci_class: int) -> bool:
+    """A display controller, a processing accelerator or a co-processor."""
+    return pci_class >> 16 in (0x03, 0x12) or pci_class >> 8 == 0x0B40
 
 
 def ancestry(devpath: str) -> tuple[str, ...]:
     """The PCI root and each bridge above a device, from the top."""
     return tuple(filter(_STEP.fullmatch, devpath.split("/")[:-1]))
+
+
+def pcie_root(devpath: str) -> str | None:
+    """Kubernetes defines it only for a root at the top of /sys/devices, which Hyper-V's is not."""
+    return found[1] if (found := re.match(r"/devices/(pci[^/]+)/", devpath)) else None
 
 
 def is_asleep(device: str) -> bool:
@@ -75,7 +93,7 @@ def _lost_bars(device: str) -> bool:
     return len(config) == _BARS.size and not any(bar >> 4 for bar in _BARS.unpack(config))
 
 
-def _function(device: str) -> Function | None:
+def _function(sys: str, device: str) -> Function | None:
     """None if it is being removed."""
     vendor, device_id, numa_node, pci_class = (
         int(read_attribute(f"{device}/{name}", 32) or b"-1", 0)
@@ -92,7 +110,7 @@ def _function(device: str) -> Function | None:
         iommu_group=_link_name(f"{device}/iommu_group"),
         numa_node=None if numa_node < 0 else numa_node,
         pf=_link_name(f"{device}/physfn"),
-        ancestry=ancestry(os.path.realpath(device)),
+        devpath=os.path.realpath(device).removeprefix(os.path.realpath(sys)),
     )
 
 

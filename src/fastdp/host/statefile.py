@@ -6,9 +6,11 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from fastdp.host import files
+from fastdp.runtime.watchdog import unwatched
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ _RETRY, _IDLE = 0.5, 5.0  # Seconds.
 T = TypeVar("T")
 
 
+@unwatched()
 def load(path: str, decode: Callable[[dict[str, Any]], T]) -> T | None:
     """None if there is no such file, or none that this release can use."""
 
@@ -57,16 +60,18 @@ class Writer:
         self._unsaved: dict[str, _Unsaved] = {}  # By path.
         self._warned: set[str] = set()
         self._chores: list[Callable[[], object]] = []
-        self._wake, self._stopped = threading.Event(), False
+        self._wake, self._stopped, self._chores_at = threading.Event(), False, 0.0
 
     def save(self, path: str, fields: Mapping[str, object] | None, what: str) -> None:
         """Returns at once. `what` says what a restart would forget if the write fails."""
         self._unsaved[path] = _Unsaved(fields, what)
         self._wake.set()
 
-    def when_idle(self, chore: Callable[[], object]) -> None:
-        """Has more work on the same disk done every few seconds."""
+    def add_chore(self, chore: Callable[[], object]) -> None:
+        """Has more work on the same disk done now, and then every few seconds."""
         self._chores.append(chore)
+        self._chores_at = 0.0
+        self._wake.set()
 
     def warn(self, folder: str, what: str) -> None:
         if folder not in self._warned:
@@ -76,11 +81,13 @@ class Writer:
     def run(self) -> None:
         last_round = False
         while not last_round:
-            if not self._wake.wait(_RETRY if self._unsaved else _IDLE):
+            self._wake.wait(_RETRY if self._unsaved else self._chores_at - monotonic())
+            self._wake.clear()
+            if monotonic() >= self._chores_at:
+                self._chores_at = monotonic() + _IDLE
                 for chore in self._chores:
                     with contextlib.suppress(OSError):
                         chore()
-            self._wake.clear()
             last_round = self._stopped
             for path in list(self._unsaved):
                 unsaved = self._unsaved.pop(path)

@@ -35,6 +35,10 @@ class ValidatesRequests(ABC):
 
 class KeepsFiles(ABC):
     @abstractmethod
+    def make_files(self, resource: str, units: Sequence[Unit]) -> None:
+        """Makes the host files for a container with these units, or soon raises Error."""
+
+    @abstractmethod
     def keep_files(self, resource: str, present: Sequence[Unit]) -> None:
         """Updates the host files that earlier replies named. The kubelet replays those replies."""
 

@@ -1,5 +1,6 @@
 """The interface between a kind of device and the rest of fastdp."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -33,7 +34,10 @@ class Item(NamedTuple):
     @classmethod
     def of(cls, unit: Unit, kind: "Kind", resource: Resource, device: Device) -> "Item":
         config = kind.config
-        plugin, dra = config.plugin(resource), config.for_resource(resource).dra
+        plugin, dra = (
+            config.plugin(resource, unit.hardware.vendor),
+            config.for_resource(resource).dra,
+        )
         ids = _dra_names(unit, resource, device) if dra else device.ids
         shareable = bool(dra and dra.share and unit.hardware.dra_name)
         terms = Terms(
@@ -49,17 +53,26 @@ class Item(NamedTuple):
             boot_id=boot_id(config.host) if dra else "",
             kind=kind.name,
             shared=frozenset((part.name, other) for part, other in unit.shared),
+            handle=_handle(unit, device),
         )
         return cls(unit, kind, resource, device, ids, terms)
 
     def facts(self) -> Facts:
         """May block."""
         facts = self.kind.describe(self.unit)
-        return facts._replace(memory=facts.memory or self.resource.memory)
+        return facts._replace(memory=self.resource.memory or facts.memory)
 
     def dra_names(self) -> list[str]:
         """Those that it has under DRA, whichever API serves it."""
         return _dra_names(self.unit, self.resource, self.device)
+
+
+def _handle(unit: Unit, device: Device) -> str:
+    if not (handle := unit.hardware.handle):
+        return ""
+    texts = [*device.env.values(), *device.annotations.values(), *device.cdi_devices]
+    texts += (mount.container_path for mount in device.mounts)
+    return handle if any(re.split("[=/]", text)[-1] == handle for text in texts) else ""
 
 
 def _dra_names(unit: Unit, resource: Resource, device: Device) -> list[str]:
@@ -137,6 +150,18 @@ class Kind(ABC):
 
         `others` has every resource of this kind.
         """
+        return ()
+
+    def problem(self) -> str | None:
+        """Why it may lack a unit for hardware that has the right driver."""
+        return None
+
+    def names(self, unit: Unit) -> Iterable[str | int | None]:
+        """The addresses and PCI device IDs by which a setting can mean the unit."""
+        return [unit.address]
+
+    def excluded(self, resource: Resource) -> Iterable[str | int]:
+        """The names that the resource leaves out."""
         return ()
 
     def describe(self, unit: Unit) -> Facts:

@@ -43,7 +43,9 @@ class Placement:
         self.plugins: dict[str, list[Resource]] = {}
         """The resources behind each name that the kubelet knows."""
         for resource, kind in self.resources.items():
-            self.plugins.setdefault(kind.config.plugin(resource), []).append(resource)
+            in_use = dict.fromkeys(item.terms.plugin for item in self.by_resource[resource.name])
+            for plugin in in_use or [kind.config.plugin(resource)]:
+                self.plugins.setdefault(plugin, []).append(resource)
         self.reach: dict[str, list[Unit]] = {}
         """The units that a fault or cordon under each name applies to."""
         for entry in entries:
@@ -58,7 +60,8 @@ class Placement:
         self._by_id: dict[str, dict[str, Item]] = {}
 
     def of_plugin(self, plugin: str) -> list[Item]:
-        return [i for each in self.plugins.get(plugin, ()) for i in self.by_resource[each.name]]
+        items = (i for each in self.plugins.get(plugin, ()) for i in self.by_resource[each.name])
+        return [item for item in items if item.terms.plugin == plugin]
 
     def by_id(self, plugin: str) -> Mapping[str, Item]:
         if plugin not in self._by_id:
@@ -74,6 +77,11 @@ class Placement:
         """The hardware that has each node."""
         units = (unit for kind, units in self.found if kind.is_hardware for unit in units)
         return {node: unit for unit in units for node in unit.nodes}
+
+    @cached_property
+    def by_dra_name(self) -> Mapping[str, Unit]:
+        units = (entry.unit for entry in self.entries)
+        return {unit.hardware.dra_name: unit for unit in units if unit.hardware.dra_name}
 
     @cached_property
     def by_part(self) -> Mapping[str, Sequence[tuple[Item, str]]]:
@@ -185,4 +193,4 @@ def as_seen_by(unit: Unit, name: str, fault: Fault) -> Fault:
     if name not in unit.on:
         return fault
     check = "parent" if fault.check == PRESENCE else fault.check  # The unit itself is still there.
-    return Fault(check, f"{fault.reason} (on {name})", fault.since)
+    return fault._replace(check=check, reason=f"{fault.reason} (on {name})")

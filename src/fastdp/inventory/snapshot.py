@@ -99,3 +99,8 @@ class Snapshot(NamedTuple):
         """Whether another instance offers any of the plugin's devices on other terms."""
         keys = {item.unit.key for item in self.placement.of_plugin(plugin)} & self.withheld.keys()
         return any(r.is_elsewhere for key in keys for r in self.withheld[key].reservations.values())
+
+    def takes_over_from(self, plugin: str) -> bool:
+        """Whether another instance offers under this name what we have under another."""
+        reserved = (each for wait in self.withheld.values() for each in wait.reservations.items())
+        return any(terms.plugin == plugin and each.is_elsewhere for terms, each in reserved)

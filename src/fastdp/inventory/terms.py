@@ -27,6 +27,8 @@ class Terms(NamedTuple):
     kind: str = ""
     shared: frozenset[tuple[str, str]] = frozenset()
     """The parts that it was meant to share, each with the name of the other resource."""
+    handle: str = ""
+    """The hardware's `handle`, if the reply has it."""
 
     @property
     def is_dra(self) -> bool:
@@ -53,6 +55,7 @@ class Terms(NamedTuple):
                 boot_id=str(record["boot_id"]),
                 kind=str(record["kind"]),
                 shared=frozenset((str(part), str(other)) for part, other in record["shared"]),
+                handle=str(record.get("handle", "")),
             )
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(record) from error
@@ -113,6 +116,13 @@ class Holder(NamedTuple):
         return pods
 
 
+class Origin(NamedTuple):
+    """Where a holder's container last started, or else what it was given."""
+
+    parts: frozenset[Part]
+    boot_id: str
+
+
 class Allocation(NamedTuple):
     """What one holder has of one device."""
 
@@ -120,6 +130,7 @@ class Allocation(NamedTuple):
     terms: Terms
     ids: tuple[str, ...]
     is_ours: bool = True  # False if another vendor's plugin made it, under a name that we lack.
+    origin: Origin | None = None
 
     @property
     def is_recorded(self) -> bool:

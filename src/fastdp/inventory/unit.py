@@ -27,12 +27,17 @@ class Hardware(NamedTuple):
     """What only a GPU or the like has."""
 
     address: str | None = None
+    vendor: int | None = None
+    driver: str | None = None
+    is_gpu: bool = False
     dra_name: str | None = None
     """None makes each of its IDs a DRA device of its own."""
     aliases: tuple[str, ...] = ()
     """More names under which a cordon reaches it. Other faults under these names do not."""
     cordon_name: str | None = None
     """The one of its aliases to store a cordon under, if its address can pass to other hardware."""
+    handle: str = ""
+    """A word by which a reply may name it, and which can pass to other hardware."""
     cut_from: str | None = None
     """The key of the unit that it is a piece of. If it goes while that stays, it is not lost."""
     pci_path: tuple[str, ...] = ()

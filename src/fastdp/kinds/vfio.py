@@ -130,6 +130,13 @@ class Vfio(HardwareKind):
             is_named = selector.device_ids or selector.addresses
             yield f"no {'PCI device' if is_named else 'GPU or accelerator'} matches its 'vfio' keys"
 
+    def names(self, unit: Unit) -> Iterable[str | int | None]:
+        return [name for member in unit.detail for name in (member.address, member.device_id)]
+
+    def excluded(self, resource: Resource) -> Iterable[str | int]:
+        selector: Selector = resource.source
+        return selector.exclude
+
     def describe(self, unit: Unit) -> Facts:
         first: pci.Function = unit.detail[0]
         return Facts(
@@ -138,7 +145,7 @@ class Vfio(HardwareKind):
                 "driver": first.driver,
                 "pciId": f"0x{first.device_id:04x}",
                 "resource.kubernetes.io/pciBusID": first.address,
-                "resource.kubernetes.io/pcieRoot": next(iter(first.ancestry), None),
+                "resource.kubernetes.io/pcieRoot": pci.pcie_root(first.devpath),
             },
             product=f"{first.vendor:04x}-{first.device_id:04x}",
             vendor=first.vendor,
@@ -159,10 +166,12 @@ class Vfio(HardwareKind):
             owner = os.stat(host.local_path(node)).st_gid
         hardware = Hardware(
             address=first.address,
+            vendor=first.vendor if first.is_accelerator else None,
             dra_name=f"vfio-{dns_label(first.address)}",
             # These are not in `on`, or a member that has just left its DRM driver would be a fault.
             aliases=tuple(member.address for member in members[1:]),
-            pci_path=first.ancestry,
+            handle=first.address,
+            pci_path=pci.ancestry(first.devpath),
             defect=self._defect(members, node),
             group=owner,
         )

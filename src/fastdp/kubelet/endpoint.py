@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 
 import grpc
@@ -18,7 +19,7 @@ from fastdp.kubelet.handover.peersocket import PeerSocket
 from fastdp.kubelet.handover.tracker import PeerTracker
 from fastdp.kubelet.link import Link
 from fastdp.kubelet.registration import DENIED, Registration
-from fastdp.kubelet.sockets import Socket, Sockets, check_descriptors
+from fastdp.kubelet.sockets import Socket, Sockets, check_descriptors, is_stranger
 from fastdp.kubelet.states import Action, Seen, State, step
 from fastdp.model import Error
 from fastdp.runtime.logs import WarnOnce
@@ -49,17 +50,18 @@ class Endpoint:
         link: Link,
         watcher: Watcher,
         on_peers: Callable[[Status, Sequence[Peer]], object] = lambda *_: None,
+        on_stranger: Callable[[], object] = lambda: None,
         obstacle: Callable[[], str | None] = lambda: None,
         writing: Callable[[], bool] = lambda: False,
     ) -> None:
         """The link must wake `watcher` when it changes.
 
         `obstacle` says why this instance is not fit to replace a working one. `on_peers` is called
-        after each look.
+        after each look, and `on_stranger` when another plugin's socket comes or goes.
         """
         self._name, self._node, self._registration = name, node, registration
         self.link, self._watcher = link, watcher
-        self._on_peers = on_peers
+        self._on_peers, self._on_stranger = on_peers, on_stranger
         self._obstacle, self._writing = obstacle, writing
         directory = registration.directory
         self._sockets = Sockets(directory, name, [*handlers, *registration.handlers])
@@ -81,6 +83,8 @@ class Endpoint:
         self._announced = False  # The kubelet may know the name of our newest socket.
         self._in_use: Sequence[Socket] = ()  # Earlier sockets that it is still connected to.
         self._peer_lost = False  # Another instance went, and the kubelet may have dropped us too.
+        self._ousted: str | None = None  # Why the kubelet lacks our devices, despite its stream.
+        self.strangers: set[str] = set()  # The sockets that other plugins made since we registered.
 
     def run(self) -> None:
         self._began = True
@@ -117,6 +121,22 @@ class Endpoint:
     def is_serving(self) -> bool:
         return self._state is State.SERVING
 
+    @property
+    def is_listening(self) -> bool:
+        return self.link.listening and not self._ousted
+
+    @property
+    def should_have_devices(self) -> bool:
+        """Whether the kubelet's list should be ours, with no other instance about to change it."""
+        is_leaving = self._stop_by < math.inf or any(p.leaving for _, p in self._tracker.peers)
+        return bool(self._ousted or self.is_serving) and self.link.listening and not is_leaving
+
+    def doubt(self, reason: str, longest_wait: float) -> None:
+        """Has it register again, from any thread."""
+        self._backoff.ousted(longest_wait, is_news=not self._ousted)
+        self._ousted = reason
+        self._watcher.wake()
+
     def has_devices(self) -> bool:
         """Withheld ones count."""
         snapshot = self._node.snapshot()
@@ -149,12 +169,13 @@ class Endpoint:
     def unready(self) -> str | None:
         """Why an update must not go on. Having no devices is no reason, unless a peer has some."""
         if not self.has_devices():
-            if outclassed(self.status(), self.peers()):
+            has_moved = self._node.snapshot().takes_over_from(self._name)
+            if not has_moved and outclassed(self.status(), self.peers()):
                 self._deferral.warn(f"{self._name}: not taking over: {_NO_DEVICES}")
                 return _NO_DEVICES
             return None
         if self.link.listening:
-            return None
+            return self._ousted
         if self._state is State.DEFERRING:
             return self._obstacle() or "waiting for another instance"
         warning = (self._problem.message or "").removeprefix(f"{self._name}: ")
@@ -199,7 +220,7 @@ class Endpoint:
 
     def _doubt(self, ours: Status) -> str | None:
         """Why to register again, if there is a reason."""
-        if trouble := self.link.trouble():
+        if trouble := self.link.trouble() or self._ousted:
             return trouble
         if not self._sockets.in_place():
             return "our socket was removed"
@@ -255,7 +276,7 @@ class Endpoint:
                 self._hand_over()
 
     def _back_off(self) -> None:
-        if why := self._doubt(self.status()):
+        if (why := self._doubt(self.status())) and why != self._ousted:  # That has a notice.
             self._problem.warn(f"{self._name}: {why}")
         if self.link.repeated:  # A new kubelet never took the held sockets, so they can go.
             self._peer_lost = True
@@ -272,7 +293,7 @@ class Endpoint:
         newer = any(each.started > self._started for _, each in self._tracker.peers)
         if self._sockets.open and watched and newer:
             self._backoff.pause(1.5)  # The watcher acts once a second.
-        self._in_use = ()
+        self._in_use, self._ousted = (), None
         if watched and not self._tracker.peers:  # A new kubelet finds the newest socket by itself.
             self.link.acknowledge_end()
             self._sockets.close(self._sockets.open[:-1])
@@ -303,6 +324,7 @@ class Endpoint:
         self._peer_lost = False
         self.link.acknowledge_end()
         self.link.expect()
+        self._ousted, self.strangers = None, set()
         try:
             check_descriptors()
             if not spare:
@@ -333,14 +355,9 @@ class Endpoint:
 
     def _hand_over(self) -> None:
         sockets = self._sockets
-        begun, answered = sockets.begun_calls, self._owes_no_answer()
-
-        def stop_serving() -> bool:
-            sockets.close(sockets.open, keep_files=self._registration.is_watched)
-            return answered and sockets.begun_calls == begun
-
+        close = partial(sockets.close, sockets.open, keep_files=self._registration.is_watched)
         if successor := self._successor(self.status()):
-            self._peer_socket.give(successor.path, sockets.open, stop_serving)
+            self._peer_socket.give(successor.path, sockets.open, self.link.early_calls, close)
 
     def _release(self) -> None:
         self._neighbours.remove(self._peer_socket.release())
@@ -360,5 +377,12 @@ class Endpoint:
             kind, name = event
             if kind == DELETED:
                 self._tracker.note_deleted(name)
+            if is_stranger(name):
+                self._note_stranger(name)
             if not name or self._neighbours.is_relevant(name):  # Checkpoints are written here too.
                 return
+
+    def _note_stranger(self, name: str) -> None:
+        paths = [os.path.join(folder, name) for folder in self._neighbours.directories]
+        self.strangers.add(next(filter(os.path.exists, paths), paths[0]))
+        self._on_stranger()

@@ -9,6 +9,7 @@ from time import monotonic
 import grpc
 
 CONNECT_TIMEOUT = 10.0  # Seconds from a registration to the kubelet's stream.
+_EARLY = 0.25  # Seconds by which a call that was made before a stream may reach us after it.
 MAX_STREAMS = 6  # Each stream holds a worker, and the other calls need workers too.
 
 
@@ -71,6 +72,7 @@ class Link:
         self._pending: deque[str] = deque(maxlen=MAX_STREAMS // 2)
         self.deadline = math.inf
         self._greeted = 0.0
+        self.early_calls = 0  # Those that came about as soon as a stream of the kubelet's did.
         self.times = 0.0, 0.0  # The kubelet made us its client between these two moments.
         self.ended = False  # It stays set until acknowledged, even if a new kubelet comes first.
         self.repeated = False  # A new kubelet has registered the same socket.
@@ -100,6 +102,7 @@ class Link:
         with self._lock:
             self._earlier |= self._kubelets
             self._kubelets, self._failure, self._expected = set(), None, True
+            self.early_calls = self.early_calls if self._earlier else 0
             self._greeted, self.times, self.repeated = monotonic(), (0.0, 0.0), False
             self.deadline, self._got_options_call = monotonic() + CONNECT_TIMEOUT, False
 
@@ -126,6 +129,10 @@ class Link:
             with self._lock:
                 self._got_options_call = True
                 self._pending.append(_agent(context))
+
+    def note_call(self) -> None:
+        if self._expected or monotonic() < self.times[1] + _EARLY:
+            self.early_calls += 1
 
     def confirm(self) -> None:
         """The plugin watcher has accepted us. It is the stream that counts, though."""

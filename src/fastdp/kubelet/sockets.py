@@ -25,6 +25,11 @@ def family(resource: str) -> str:
     return f"fastdp-{slug(resource)}-"
 
 
+def is_stranger(name: str) -> bool:
+    """Whether it names the socket of a plugin other than fastdp."""
+    return name.endswith(".sock") and not name.startswith(("fastdp-", "kubelet.sock"))
+
+
 def identity(path: str) -> tuple[int, int] | None:
     """Tells a socket from a later one at the same path, which may well reuse its inode."""
     try:
@@ -86,10 +91,6 @@ class Sockets:
         self._pool, self._spare = Pool(), SpareSocket(directory, resource)
         self._lock = threading.Lock()  # This keeps `shut_down` from racing with `add`.
         self._shut_down = False
-
-    @property
-    def begun_calls(self) -> int:
-        return self._pool.begun
 
     @property
     def running_calls(self) -> int:

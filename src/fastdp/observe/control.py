@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -38,37 +39,50 @@ class Reached(NamedTuple):
 
 
 class ControlSocket:
-    """Each instance has its own, since several may share a state directory. Raises OSError."""
+    """Each instance has its own, since several may share a state directory."""
 
     def __init__(self, state_dir: str, answer: Callable[[str, str], object]) -> None:
         """`answer` takes a verb and a device's name, and returns something that JSON can hold."""
-        self._answer, self._stopped = answer, False
+        self._state_dir, self._answer, self._stopped = state_dir, answer, threading.Event()
         self._path = f"{_folder(state_dir)}/{os.urandom(4).hex()}.sock"
-        os.makedirs(_folder(state_dir), mode=0o700, exist_ok=True)
-        for _ in _connections(state_dir):  # This clears the sockets of killed instances.
-            pass
         self._listener = socket.socket(socket.AF_UNIX)
-        with _short(f"{self._path}.new") as temporary:  # Another instance would take it for dead.
-            self._listener.bind(temporary)
-        os.chmod(f"{self._path}.new", 0o600)  # Nobody can connect before the next line.
-        self._listener.listen()
-        os.rename(f"{self._path}.new", self._path)
+        self.is_set_up = threading.Event()  # It is also set if that failed.
 
     def run(self) -> None:
-        while not self._stopped:
+        """Only this thread touches the disk, so that a hung one delays neither start nor exit."""
+        while not self._stopped.is_set():
+            try:
+                self._listen()
+                break
+            except OSError as error:  # Commands go by their own flags meanwhile.
+                log.debug("no control socket in %s: %s", self._state_dir, error.strerror)
+                self.is_set_up.set()
+                self._stopped.wait(_TIMEOUT)
+        self.is_set_up.set()
+        while not self._stopped.is_set():
             try:
                 self._serve(self._listener.accept()[0])
             except Exception as error:  # A command must never end the daemon.
                 log.debug("cannot answer a command: %s", describe(error))
                 time.sleep(0.01)  # Without a free descriptor, accept would fail in a tight loop.
         self._listener.close()
-
-    def stop(self) -> None:
-        self._stopped = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
         with contextlib.suppress(OSError):
             os.unlink(self._path)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
+
+    def _listen(self) -> None:
+        os.makedirs(_folder(self._state_dir), mode=0o700, exist_ok=True)
+        for _ in _connections(self._state_dir):  # This clears the sockets of killed instances.
+            pass
+        with _short(f"{self._path}.new") as temporary:  # Another instance would take it for dead.
+            self._listener.bind(temporary)
+        os.chmod(f"{self._path}.new", 0o600)  # Nobody can connect before the next line.
+        self._listener.listen()
+        os.rename(f"{self._path}.new", self._path)
 
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(_TIMEOUT)

@@ -1,22 +1,24 @@
-"""A read-only HTTP server on one thread, which never waits for any one client."""
+"""A read-only HTTP server, whose probes wait for no client and no other route."""
 
 import os
 import selectors
 import socket
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from http import HTTPStatus
 from typing import NamedTuple
 
 import h11
 
 from fastdp.model import Error
+from fastdp.runtime.calls import Pool
 from fastdp.runtime.text import describe
 
 MAX_CLIENTS = 64  # Past this, the oldest connection is closed.
 MAX_HEAD = 8192  # Bytes in a request's line and headers.
 DEADLINE = 10.0  # Seconds for a whole request and its reply.
-_IDLE_RATIO = 3  # After making a reply, the server sleeps this many times as long as that took.
+_IDLE_RATIO = 3  # After making a reply, its thread sleeps this many times as long as that took.
 
 
 class Reply(NamedTuple):
@@ -29,46 +31,40 @@ Routes = Mapping[str, Callable[[], Reply]]
 
 
 class _Client:
-    def __init__(self, connection: socket.socket, routes: Routes) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self.deadline = time.monotonic() + DEADLINE
-        self._connection, self._routes = connection, routes
-        self._http = h11.Connection(h11.SERVER, MAX_HEAD)
-        self._unsent = memoryview(b"")
+        self.reply: Future[Reply] = Future()
+        self._connection, self._http = connection, h11.Connection(h11.SERVER, MAX_HEAD)
+        self._unsent: memoryview | None = None
+        self._head_only = False
 
-    def receive(self) -> bool:
-        """Reads what has arrived. Returns whether there is now a reply to send."""
+    def receive(self) -> str | Reply | None:
+        """Reads what has arrived. Returns the path that is asked for, or a refusal."""
         if not (data := self._connection.recv(MAX_HEAD)):
             raise ConnectionError
         self._http.receive_data(data)
         try:
             request = self._http.next_event()
         except h11.RemoteProtocolError:
-            self._unsent = self._encode(Reply("bad request\n", HTTPStatus.BAD_REQUEST))
-            return True
+            return Reply("bad request\n", HTTPStatus.BAD_REQUEST)
         if not isinstance(request, h11.Request):
-            return False
-        started = time.thread_time()
-        self._unsent = self._encode(self._route(request), head_only=request.method == b"HEAD")
-        # The pause keeps a scraper from taking the GIL, or a core, from the report of a lost GPU.
-        time.sleep(_IDLE_RATIO * (time.thread_time() - started))
-        return True
+            return None
+        if request.method not in (b"GET", b"HEAD"):
+            return Reply("this server is read-only\n", HTTPStatus.METHOD_NOT_ALLOWED)
+        self._head_only = request.method == b"HEAD"
+        return request.target.decode().partition("?")[0]
+
+    def await_reply(self, reply: Future[Reply], eventfd: int) -> None:
+        self.reply = reply
+        reply.add_done_callback(lambda _: os.eventfd_write(eventfd, 1))
 
     def send(self) -> bool:
         """Returns whether the whole reply has been sent."""
+        self._unsent = self._unsent or self._encode(self.reply.result())
         self._unsent = self._unsent[self._connection.send(self._unsent) :]
         return not self._unsent
 
-    def _route(self, request: h11.Request) -> Reply:
-        if request.method not in (b"GET", b"HEAD"):
-            return Reply("this server is read-only\n", HTTPStatus.METHOD_NOT_ALLOWED)
-        if not (route := self._routes.get(request.target.decode().partition("?")[0])):
-            return Reply(f"routes: {' '.join(self._routes)}\n", HTTPStatus.NOT_FOUND)
-        try:
-            return route()
-        except Exception as error:  # A failing route must cost nothing but its own reply.
-            return Reply(f"{describe(error)}\n", HTTPStatus.INTERNAL_SERVER_ERROR)
-
-    def _encode(self, reply: Reply, *, head_only: bool = False) -> memoryview:
+    def _encode(self, reply: Reply) -> memoryview:
         body = reply.body.encode(errors="replace")
         headers = [
             ("Content-Type", reply.content_type),
@@ -78,7 +74,18 @@ class _Client:
             ("Connection", "close"),
         ]
         head = h11.Response(status_code=reply.status, reason=reply.status.phrase, headers=headers)
-        return memoryview(self._http.send(head) + (b"" if head_only else body))
+        return memoryview(self._http.send(head) + (b"" if self._head_only else body))
+
+
+def _call(route: Callable[[], Reply]) -> Reply:
+    started = time.thread_time()
+    try:
+        return route()
+    except Exception as error:  # A failing route must cost nothing but its own reply.
+        return Reply(f"{describe(error)}\n", HTTPStatus.INTERNAL_SERVER_ERROR)
+    finally:
+        # The pause keeps a scraper from taking the GIL, or a core, from the report of a lost GPU.
+        time.sleep(_IDLE_RATIO * (time.thread_time() - started))
 
 
 def listen(flag: str, address: str, port: int) -> socket.socket:
@@ -95,13 +102,16 @@ def listen(flag: str, address: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, listener: socket.socket, routes: Routes) -> None:
-        self._listener, self._routes = listener, routes
+    def __init__(self, listener: socket.socket, probes: Routes, queries: Routes) -> None:
+        """A second thread answers the queries, one at a time."""
+        self._listener, self._probes, self._queries = listener, probes, queries
+        self._worker, self._answered = Pool(1, "query"), os.eventfd(0)
         self._clients: dict[socket.socket, _Client] = {}  # The oldest comes first.
         self._selector = selectors.PollSelector()
         self._stopped = False
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(self._answered, selectors.EVENT_READ)
 
     def run(self) -> None:
         while not self._stopped:
@@ -110,11 +120,15 @@ class Server:
             for key, events in ready:
                 if key.fileobj is self._listener:
                     self._accept()
+                elif key.fileobj == self._answered:
+                    os.eventfd_read(self._answered)
                 elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._clients:
                     self._serve(key.fileobj, events)
             for connection, client in list(self._clients.items()):
                 if client.deadline <= time.monotonic() or len(self._clients) > MAX_CLIENTS:
                     self._drop(connection)
+                elif client.reply.done() and connection not in self._selector.get_map():
+                    self._selector.register(connection, selectors.EVENT_WRITE)
 
     def stop(self) -> None:
         self._stopped = True
@@ -128,7 +142,7 @@ class Server:
             time.sleep(0.01)
             return
         connection.setblocking(False)
-        self._clients[connection] = _Client(connection, self._routes)
+        self._clients[connection] = _Client(connection)
         self._selector.register(connection, selectors.EVENT_READ)
 
     def _serve(self, connection: socket.socket, events: int) -> None:
@@ -137,14 +151,27 @@ class Server:
             if events & selectors.EVENT_WRITE:
                 if client.send():
                     self._drop(connection)
-            elif client.receive():
-                self._selector.modify(connection, selectors.EVENT_WRITE)
+            elif (asked := client.receive()) is not None:
+                self._selector.unregister(connection)
+                self._answer(client, asked)
         except BlockingIOError:
             pass
         except (ConnectionError, TimeoutError):
             self._drop(connection)
 
+    def _answer(self, client: _Client, asked: str | Reply) -> None:
+        if isinstance(asked, Reply):
+            client.reply.set_result(asked)
+        elif asked in self._probes:
+            client.reply.set_result(_call(self._probes[asked]))
+        elif asked in self._queries:
+            client.await_reply(self._worker.submit(_call, self._queries[asked]), self._answered)
+        else:
+            routes = " ".join([*self._probes, *self._queries])
+            client.reply.set_result(Reply(f"routes: {routes}\n", HTTPStatus.NOT_FOUND))
+
     def _drop(self, connection: socket.socket) -> None:
-        self._selector.unregister(connection)
-        del self._clients[connection]
+        if connection in self._selector.get_map():
+            self._selector.unregister(connection)
+        self._clients.pop(connection).reply.cancel()
         connection.close()

@@ -1,6 +1,6 @@
 """The view in Prometheus's format, made at each scrape so that no series outlives its pod."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
@@ -29,7 +29,9 @@ _FAMILIES = {
     "device_withheld": "Whether it is kept from new pods, since a pod may hold it on other terms.",
     "device_fault": "Always 1, for each fault that a device has now.",
     "device_last_fault_timestamp_seconds": "When the check last began to fail, passed or not.",
-    "device_missing": "Always 1, for hardware that has vanished and not returned.",
+    "device_missing": "Always 1, for hardware that has vanished, until it returns or is cleared.",
+    "gpu_unserved": "Always 1, for each GPU that is on the bus but is offered to no pod.",
+    "notices": "How many notices for the operator stand, as `fastdp status` shows them.",
     "health_transitions_total": "Times that the device's health has changed.",
     "device_shares": "Shares that the device is offered in.",
     "device_shares_in_use": "Shares that containers hold.",
@@ -72,15 +74,19 @@ class Metrics(Collector):
         for name in ("log_lines_dropped_total", "uevent_overflows_total"):
             yield name, {}, LOSSES[name]
         snapshot, counts = self._view.snapshot(), self._view.counters.read()
-        for plugin, resources in snapshot.placement.plugins.items():
-            for name in (each.name for each in resources):
-                labels = {"resource": name}
-                yield "kubelet_listening", labels, self._view.is_listening(plugin)
-                yield "registrations_total", labels, counts[name, "registration"]
-                yield "allocations_total", labels, counts[name, "allocation"]
-                for cause in ("unknown", "unhealthy", "withheld", "other"):
-                    count = counts[name, "refusal", cause]
-                    yield "refusals_total", {**labels, "reason": cause}, count
+        for reason, count in Counter(each.reason for each in self._view.notices.current()).items():
+            yield "notices", {"reason": reason}, count
+        for gpu in self._view.unserved(snapshot):
+            yield "gpu_unserved", gpu._asdict(), 1
+        plugins = snapshot.placement.plugins.items()
+        deaf = {r.name for name, rs in plugins if not self._view.is_listening(name) for r in rs}
+        for name in snapshot.placement.by_resource:
+            labels = {"resource": name}
+            yield "kubelet_listening", labels, name not in deaf
+            yield "registrations_total", labels, counts[name, "registration"]
+            yield "allocations_total", labels, counts[name, "allocation"]
+            for cause in ("unknown", "unhealthy", "withheld", "other"):
+                yield "refusals_total", {**labels, "reason": cause}, counts[name, "refusal", cause]
         devices, changes = self._view.devices(snapshot), self._view.changes
         for device in devices:
             resource, name, address = device["resource"], device["name"], device["address"]
@@ -94,13 +100,9 @@ class Metrics(Collector):
                 yield "evictions_total", {**labels, "of": of}, count
             for check, since in changes.last_faults.get((resource, name, address), {}).items():
                 yield "device_last_fault_timestamp_seconds", {**labels, "check": check}, since
-        # Hardware may return under another name, or in another resource.
-        present = {item.unit.address for item in snapshot.present(snapshot.placement.items)}
-        missing = {(i.resource.name, i.unit.name, i.unit.address) for i in changes.missing.values()}
-        for resource, name, address in missing:
-            if address not in present and resource in snapshot.placement.by_resource:
-                gone: Record = {"resource": resource, "device": name, "address": address}
-                yield "device_missing", gone, 1
+        missing = self._view.roster.missing(snapshot)
+        for resource, name, address in {(gpu.resource, gpu.name, gpu.address) for gpu in missing}:
+            yield "device_missing", {"resource": resource, "device": name, "address": address}, 1
         for use in self._view.usage(devices):
             yield from _usage_samples(use)
 

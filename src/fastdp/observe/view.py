@@ -1,6 +1,6 @@
 """The daemon's state as plain records: what /devices and /usage return, and metrics are made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ from fastdp.allocations import shares
 from fastdp.allocations.shares import TOLERANCE, Enforcement, Status, Tenant
 from fastdp.health.changelog import ChangeLog
 from fastdp.health.counters import Counters
+from fastdp.health.notices import Notices
+from fastdp.health.roster import Roster
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot, Wait
 from fastdp.inventory.terms import Allocation, pods_of
-from fastdp.model import Container, Fault, Refusal, Use
+from fastdp.model import Container, Fault, Refusal, Unserved, Use
 
 Record = dict[str, Any]
 
@@ -20,6 +22,9 @@ class View(NamedTuple):
     snapshot: Callable[[], Snapshot]
     counters: Counters
     changes: ChangeLog
+    roster: Roster
+    notices: Notices
+    unserved: Callable[[Snapshot], Iterable[Unserved]]
     is_listening: Callable[[str], bool]
     refusal: Callable[[], Refusal | None]
     uses: Callable[[], Sequence[Use]] | None = None  # None unless usage is sampled.
@@ -45,6 +50,15 @@ class View(NamedTuple):
                 }
                 for key, held in unoffered.items()
                 if any(each.is_recorded and each.is_ours for each in held)
+            ],
+            "missing": [
+                {"name": gpu.name, "address": gpu.address or None, "resource": gpu.resource}
+                for gpu in self.roster.missing(snapshot)
+            ],
+            "unserved": [each._asdict() for each in self.unserved(snapshot)],
+            "notices": [
+                {"reason": notice.reason, "message": notice.message, "since": _time(since)}
+                for notice, since in self.notices.current().items()
             ],
             "refused_edit": refusal and {"reason": refusal.reason, "since": _time(refusal.since)},
         }

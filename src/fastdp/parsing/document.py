@@ -6,8 +6,9 @@ key says what was meant.
 
 import difflib
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import yaml
@@ -30,9 +31,13 @@ class Value:
     content: "str | list[Value] | Pairs"
     is_null: bool = False
     weight: int = 1
+    warnings: list[str] = field(default_factory=list, compare=False)  # The whole document's.
 
     def error(self, message: str) -> Error:
         return Error(f"{self.where}: {message}")
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(f"{self.where}: {message}")
 
     def raw(self) -> str:
         if not isinstance(self.content, str):
@@ -79,12 +84,12 @@ class Value:
         written: dict[str, str] = {}
         for key, value in self.pairs():
             text = key.raw()
-            if not (field := spellings.get(_fold(text))):
+            if not (name := spellings.get(_fold(text))):
                 (nearest,) = difflib.get_close_matches(text[:80].lower(), known, 1, cutoff=0)
                 raise key.error(f"unknown key {text[:80]!r}; did you mean {nearest!r}?")
-            if written.setdefault(field, text) != text:
-                raise key.error(f"{field!r} is given twice")
-            found[field] = value
+            if written.setdefault(name, text) != text:
+                raise key.error(f"{name!r} is given twice")
+            found[name] = value
         return Fields(self, found)
 
     def _describe(self) -> str:
@@ -111,6 +116,11 @@ class Fields:
         value = self.get(key)
         return value.read(parse) if value and value.content != "" else default
 
+    def warn_of(self, keys: Iterable[str], why: str) -> None:
+        for key in keys:
+            if value := self.get(key):
+                value.warn(f"{key!r} has no effect {why}")
+
     def items(self, key: str) -> list[Value]:
         return self.written[key].items() if key in self.written else []
 
@@ -131,10 +141,8 @@ def read(path: str) -> str:
 
 
 def parse(text: str, origin: str) -> Value:
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
-        return _Builder(yaml.parse(text, yaml.BaseLoader), origin).document()
+        return _Builder(yaml.parse(text, _Loader), origin).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Error(f"{origin}:{line}: not YAML or JSON: {error.problem}") from None
@@ -145,11 +153,30 @@ def parse(text: str, origin: str) -> Value:
         raise Error(f"{origin}: an escape names a character that does not exist") from None
 
 
+class _Loader(yaml.BaseLoader):
+    """PyYAML stops at a tab between tokens and at a ? in brackets, both of which YAML allows."""
+
+    def peek(self, index: int = 0) -> str:
+        """Only the scanner's decisions go by this. It takes the text itself from the buffer."""
+        buffer: str = self.buffer
+        at: int = self.pointer + index
+        if buffer[at] == "\t":
+            is_indentation = not self.flow_level and at in self._indenting_tabs
+            return "\t" if is_indentation else " "
+        return "x" if buffer[at] == "?" and at and buffer[at - 1] not in " \t\n,[{" else buffer[at]
+
+    @cached_property
+    def _indenting_tabs(self) -> set[int]:
+        """Those that come before a line's content. JSON as a whole may be indented."""
+        indents = re.finditer(r"^[ \t]+(?=[^\s#{\0])", self.buffer, re.MULTILINE)
+        return {at for found in indents for at in range(*found.span())}
+
+
 class _Builder:
     def __init__(self, events: Iterator[yaml.Event], origin: str) -> None:
         self._events, self._origin = events, origin
         self._anchors: dict[str, tuple[Value, int]] = {}  # Each comes with its height.
-        self._count = 0
+        self._count, self._warnings = 0, list[str]()
 
     def document(self) -> Value:
         found = [self._value(e, 0)[0] for e in self._events if isinstance(e, yaml.NodeEvent)]
@@ -169,13 +196,15 @@ class _Builder:
             self._admit(where, value.weight, depth + height)
             return value, height
 
+        if (tag := getattr(event, "tag", None) or "!") != "!" and tag[0] == "!":
+            raise Error(f"{where}: unknown tag {tag[:80]}")
         before, height = self._count, 0
         self._admit(where, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value.lower() in ("", "~", "null")
             # JSON spells characters beyond 16 bits as two escapes.
             text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            value = Value(where, text, is_null)
+            value = Value(where, text, is_null, warnings=self._warnings)
         else:
             items = []
             while isinstance(inner := next(self._events), yaml.NodeEvent):
@@ -184,7 +213,7 @@ class _Builder:
                 height = max(height, below + 1)
             is_list = isinstance(event, yaml.SequenceStartEvent)
             content = items if is_list else tuple(zip(items[::2], items[1::2], strict=True))
-            value = Value(where, content, weight=self._count - before)
+            value = Value(where, content, weight=self._count - before, warnings=self._warnings)
         if event.anchor:
             self._anchors[event.anchor] = value, height
         return value, height

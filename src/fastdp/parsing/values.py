@@ -68,7 +68,9 @@ def address(text: str) -> str:
     if found := re.fullmatch(_PCI_SPELLING, text.lower()):
         return f"{int(found[1] or '0', 16):04x}:{found[2]}:{found[3]}.{found[4]}"
     if re.fullmatch(
-        r"[0-9a-fA-F:.]*|0[xX].*|.*:\w\w\.\d.*|(card|renderD|accel)\d+|.*[\s/].*", text, re.DOTALL
+        r"(?i:pci)[-_:@].*|[0-9a-fA-F:.]*|0[xX].*|.*:\w\w\.\d.*|(card|renderD|accel)\d+|.*[\s/].*",
+        text,
+        re.DOTALL,
     ):
         raise _bad(text, "a bus address like 0000:03:00.0")
     return text

@@ -5,13 +5,11 @@ containers mount. The kubelet replays that mount after a reboot, so the links fo
 """
 
 import hashlib
-import logging
 import os
 import re
 import shutil
 import threading
 from collections.abc import Callable, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
@@ -20,12 +18,10 @@ from fastdp.host.devscan import Card
 from fastdp.kinds.drm.units import by_path_links
 from fastdp.model import Error
 from fastdp.parsing.names import slug
-from fastdp.runtime.logs import WarnOnce
-
-log = logging.getLogger(__name__)
+from fastdp.runtime.calls import Pool
 
 _HASH = re.compile(r"[0-9a-f]{16}")
-_WRITE_TIMEOUT = 5.0  # Seconds.
+_WRITE_TIMEOUT = 2.0  # Seconds. The kubelet admits no other pod while it waits for us.
 
 
 class LinkFolders:
@@ -33,29 +29,33 @@ class LinkFolders:
 
     def __init__(self, state_dir: str) -> None:
         self._root = Path(state_dir, "by-path-v1")
-        self._problem = WarnOnce(log)
-        self._writers = ThreadPoolExecutor(4, "links")
+        self._writers = Pool(4, "links")
         self._locks = [threading.Lock() for _ in range(64)]
         self._unused_since: dict[Path, float] = {}
         self._unwritten: dict[Path, str] = {}  # The card names of folders that `sync` must make.
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            files.ensure_folder(self._root)
         except OSError as error:
             raise Error(f"--bypath links needs --state-dir {state_dir}: {error.strerror}") from None
 
     def folder(self, resource: str, cards: Sequence[Card]) -> str | None:
-        """The directory for a container with these GPUs, unless it cannot be made."""
-        if not (gpus := [card for card in cards if not card.is_npu]):
-            return None
-        names = "".join(sorted(f"{gpu.name}\n" for gpu in gpus))
-        home = self._root / slug(resource) / hashlib.sha256(names.encode()).hexdigest()[:16]
+        """The directory for a container with these cards, if any of them has links."""
+        names = _names(cards)
+        return str(self._home(resource, names) / "links") if names else None
+
+    def make(self, resource: str, cards: Sequence[Card]) -> None:
+        """Raises Error unless that directory is right by now."""
+        if not (names := _names(cards)):
+            return
+        home = self._home(resource, names)
+        self._unwritten[home] = names  # If this fails, `sync` tries again.
+        making = self._writers.submit(self._make, home, cards)
         try:
-            if not self._writers.submit(self._make, home, names, gpus).result(_WRITE_TIMEOUT):
-                return None
-        except TimeoutError:
-            # The kubelet admits no other pod while it waits. The links appear when the write ends.
-            self._problem.warn(f"by-path links in {self._root} will be late: the disk is slow")
-        return str(home / "links")
+            making.result(_WRITE_TIMEOUT)
+        except OSError as error:
+            making.cancel()
+            why = error.strerror or "the disk does not answer"
+            raise Error(f"cannot make by-path links in {self._root}: {why}") from None
 
     def sync(self, resource: str, gpus: Sequence[Card]) -> None:
         """Raises Error if a folder could not be updated, after doing all the others."""
@@ -90,23 +90,19 @@ class LinkFolders:
                     shutil.rmtree(home)
                     del self._unused_since[home]
 
-    def _make(self, home: Path, names: str, gpus: Sequence[Card]) -> bool:
-        try:
-            with self._lock(home):
-                self._unused_since.pop(home, None)
-                self._unwritten[home] = names  # The reply may have gone out by the time this fails.
-                self._write_names(home)
-                _link(home / "links", gpus)
-        except OSError as error:
-            self._problem.warn(f"cannot make by-path links in {self._root}: {error.strerror}")
-            return False
-        self._problem.clear()
-        return True
+    def _home(self, resource: str, names: str) -> Path:
+        return self._root / slug(resource) / hashlib.sha256(names.encode()).hexdigest()[:16]
+
+    def _make(self, home: Path, cards: Sequence[Card]) -> None:
+        with self._lock(home):
+            self._unused_since.pop(home, None)
+            self._write_names(home)
+            _link(home / "links", cards)
 
     def _write_names(self, home: Path) -> None:
         if names := self._unwritten.get(home):
             files.write_atomically(str(home / "cards"), names)
-            del self._unwritten[home]
+            self._unwritten.pop(home, None)
 
     def _lock(self, home: Path) -> threading.Lock:
         return self._locks[hash(home.name) % len(self._locks)]
@@ -116,11 +112,18 @@ class LinkFolders:
         return [parent / name for name in files.list_folder(parent) if _HASH.fullmatch(name)]
 
 
+def _names(cards: Sequence[Card]) -> str:
+    return "".join(sorted({f"{card.name}\n" for card in cards if not card.is_npu}))
+
+
 def _link(folder: Path, gpus: Sequence[Card]) -> None:
     """Changes the directory in place, since running containers have it mounted."""
     wanted = {link: f"../{node.name}" for gpu in gpus for link, node in by_path_links(gpu)}
-    folder.mkdir(exist_ok=True)
-    folder.chmod(0o755)  # The pod's user has to read it, whatever our umask is.
+    # A disk that takes no writes must not hold up a folder that is right already.
+    if not folder.is_dir():
+        folder.mkdir()
+    if folder.stat().st_mode & 0o777 != 0o755:
+        folder.chmod(0o755)  # The pod's user has to read it, whatever our umask is.
     for link in folder.iterdir():  # Wrong links go first, since making new ones may fail.
         if link.is_symlink() and os.readlink(link) == wanted.get(link.name):
             del wanted[link.name]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from fastdp.host import Host
+from fastdp.host import Host, pci
 from fastdp.host.devscan import Card
 from fastdp.inventory.unit import Facts
 from fastdp.kinds.drm.vram import Vram
@@ -95,7 +95,7 @@ def _attributes(card: Card, product: str) -> dict[str, object]:
         "sriov": card.vfs is not None,
         "pciId": f"0x{card.device_id:04x}" if is_pci else None,
         "resource.kubernetes.io/pciBusID": card.address if is_pci else None,
-        "resource.kubernetes.io/pcieRoot": next(iter(card.ancestry), None),
+        "resource.kubernetes.io/pcieRoot": pci.pcie_root(card.devpath),
     }
 
 

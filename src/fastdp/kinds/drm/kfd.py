@@ -6,15 +6,18 @@ The mode files wait for a change of mode to end, so any read here may block.
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fastdp.host.devscan import Card
 from fastdp.host.files import list_folder, read_attribute
+from fastdp.runtime.calls import Call, Calls
 from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 
 MODE_FILE = "current_compute_partition"
+_MODE_TIMEOUT = 1.0  # Seconds that one GPU may delay the news of the others.
 _XGMI = 11  # The type of a link.
 
 Binding = tuple[str, tuple[int, int]]
@@ -60,6 +63,7 @@ class LayoutReader:
         self._sys, self._topology = sys, f"{sys}/class/kfd/kfd/topology"
         self._layout = Layout()
         self._version: object = None
+        self._reads = Calls(_MODE_TIMEOUT)
         self._problem = WarnOnce(log)
 
     def read(self, gpus: Sequence[Card]) -> Layout:
@@ -90,18 +94,25 @@ class LayoutReader:
 
     def _look(self, gpus: Sequence[Card]) -> tuple[dict[Binding, str], list[str], bytes]:
         """What is cheap to read, and changes whenever the topology does."""
-        modes = {binding(gpu): mode for gpu in gpus if (mode := self._mode(gpu)) is not None}
+        reads = {
+            binding(gpu): self._reads.start(binding(gpu), partial(self._read_modes, gpu))
+            for gpu in gpus
+        }
+        modes = {k: mode for k, read in reads.items() if (mode := self._mode(k, read)) is not None}
         generation = read_attribute(f"{self._topology}/generation_id", 32)
         return modes, list_folder(f"{self._topology}/nodes"), generation
 
-    def _mode(self, gpu: Card) -> str | None:
-        last = self._layout.modes.get(binding(gpu))
+    def _read_modes(self, gpu: Card) -> list[str]:
+        return [
+            read_attribute(f"{self._sys}{gpu.devpath}/{name}", 32).decode(errors="replace")
+            for name in (MODE_FILE, "current_memory_partition")
+        ]
+
+    def _mode(self, gpu: Binding, read: Call[list[str]]) -> str | None:
+        last = self._layout.modes.get(gpu)
         try:
-            compute, memory = (
-                read_attribute(f"{self._sys}{gpu.devpath}/{name}", 32).decode(errors="replace")
-                for name in (MODE_FILE, "current_memory_partition")
-            )
-        except OSError:  # The driver refuses during a reset.
+            compute, memory = read.answer()
+        except OSError:  # The driver refuses during a reset, or does not answer.
             return last
         if compute.startswith("UNKNOWN"):  # The driver says this while the mode changes.
             return last

@@ -95,6 +95,13 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
     ) -> Iterable[str]:
         return missing.explain(resource.source, [unit.detail for unit in units], self._host)
 
+    def names(self, unit: Unit) -> Iterable[str | int | None]:
+        return unit.address, unit.detail.device_id
+
+    def excluded(self, resource: Resource) -> Iterable[str | int]:
+        selector: selection.Selector = resource.source
+        return selector.exclude
+
     def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
         if unit.detail.is_xcp:  # It sits on its GPU, which has the sensors.
             return None
@@ -117,6 +124,10 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
         if self._links and (folder := self._links.folder(resource.name, cards)):
             mounts.append(Mount(folder, host.reported_path("/dev/dri/by-path")))
         return ContainerEdits(nodes, mounts) if nodes or mounts else None
+
+    def make_files(self, resource: str, units: Sequence[Unit]) -> None:
+        if self._links:
+            self._links.make(resource, [unit.detail for unit in units])
 
     def keep_files(self, resource: str, present: Sequence[Unit]) -> None:
         if self._links:

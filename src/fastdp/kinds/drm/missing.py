@@ -15,13 +15,15 @@ def explain(selector: Selector, cards: Sequence[Card], host: Host) -> Iterator[s
     for address in sorted((selector.addresses or frozenset()) - have_cards):
         yield f"there is no card at {address}"
     if any(matches(card, selector) for card in cards):
+        for each in sorted((selector.device_ids or set()) - {c.gpu.device_id for c in cards}):
+            yield f"no card has the device ID 0x{each:04x}"
         return
     yield f"no card has {_criteria(selector)}" if cards else f"{host.sys}/class/drm has no card"
     for card in cards:
         is_vendors = card.vendor is not None and card.vendor == selector.vendor
         if is_vendors and selector.driver not in (None, card.driver):
             yield f"{card.name} ({card.address}) has the driver {card.driver}"
-    for address, vendor, driver in pci.gpus(host.sys):
+    for address, vendor, _, _, driver, *_ in pci.gpus(host.sys):
         if address not in have_cards and selector.vendor in (None, vendor):
             reason = pci.describe_unusable(address, driver)
             # Intel's accelerators are often not GPUs, so only AMD's are sure to be missed.

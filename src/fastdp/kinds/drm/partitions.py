@@ -7,11 +7,12 @@ further partition that any mode could have. Only KFD knows which of those are li
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 from fastdp.host.devscan import Card, Partition
 from fastdp.inventory.unit import Part, Unit
 from fastdp.kinds.drm.kfd import MODE_FILE, KfdNode, Layout, LayoutReader, binding, is_divided
+from fastdp.runtime.calls import Pool
 from fastdp.settings import Config
 
 _FIRST_LOOK = 2.0  # Seconds that the first list waits for the layout.
@@ -26,7 +27,7 @@ class Partitions:
         """`on_change` asks for a call of `arrange`. With `patient`, the first call waits."""
         self._config, self._on_change, self._patient = config, on_change, patient
         self._reader = LayoutReader(config.host.sys)
-        self._thread = ThreadPoolExecutor(1, "partitions")
+        self._thread = Pool(1, "partitions")
         self._look: Future[Layout] | None = None
         self._gpus: list[Card] = []
         self._layout = Layout()
@@ -111,6 +112,7 @@ def _partitions(units: Sequence[Unit], layout: Layout) -> dict[str, Unit]:
             lasting_name = f"{gpu.address}-{node.position}"
             on_its_gpu = found[unit.key]._replace(on=(gpu.key, *gpu.on))
             found[unit.key] = on_its_gpu.with_hardware(
+                vendor=gpu.hardware.vendor,
                 aliases=(lasting_name,),
                 cordon_name=lasting_name,
                 pci_path=gpu.hardware.pci_path,

@@ -14,6 +14,7 @@ from fastdp.settings import HealthConfig
 
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _AUTOSUSPEND_GAP = 9.0  # Seconds. Each read of config space restarts amdgpu's idle timer of 5 s.
+_RAS_FILE = r"\w+_err_count|aca_\w+"  # MI300 has the second name from Linux 6.15.
 # These checks would wake a GPU. Asleep, it is not hot, making errors or in a reset.
 _PASSED_ASLEEP = {"temperature", "ras", "reset"}
 
@@ -68,12 +69,12 @@ class Sensors:
     def _new_errors(self) -> str | None:
         """The kernel retires pages for deferred errors (de) as for uncorrectable ones (ue)."""
         blocks = {}
-        for name in self._names("ras", r"\w+_err_count") if self._card.driver == "amdgpu" else ():
+        for name in self._names("ras", _RAS_FILE) if self._card.driver == "amdgpu" else ():
             text = self._bytes(f"ras/{name}")
             for counter, digits in re.findall(rb"^(ue|de): *(\d{1,20})", text, re.MULTILINE):
                 count = int(digits)
                 if count > self._uncorrectable.get((name, counter), count):
-                    blocks[name.removesuffix("_err_count")] = True
+                    blocks[name.removeprefix("aca_").removesuffix("_err_count")] = True
                 self._uncorrectable[name, counter] = count
         return f"new uncorrectable errors in {', '.join(blocks)}" if blocks else None
 

@@ -18,6 +18,9 @@ def to_unit(card: Card, host: Host, defect: str | None = None) -> Unit:
     address, is_pci = card.address, card.device_id is not None
     hardware = Hardware(
         address=address,
+        vendor=card.vendor,
+        driver=card.driver,
+        is_gpu=not card.is_npu,
         dra_name=(
             f"{dns_label(address)}-0x{card.device_id:04x}"
             if is_pci

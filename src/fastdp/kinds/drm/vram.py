@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import struct
-import threading
 from array import array
 from pathlib import Path
 from time import monotonic
@@ -13,18 +12,19 @@ from time import monotonic
 from fastdp.host import Host
 from fastdp.host.devscan import Card
 from fastdp.host.files import peek
+from fastdp.runtime.calls import Calls
 
 _I915_QUERY, _I915_MEMORY_REGIONS = 0xC0106479, 4
 _XE_QUERY, _XE_MEMORY_REGIONS = 0xC0286440, 1
 _REGION = struct.Struct("H6xQ72x")  # The class and the size, which both drivers lay out alike.
 _VRAM_CLASS = 1
-_IOCTL_TIMEOUT = 1.0  # Seconds. Opening a hung GPU can block for good.
+_TIMEOUT = 0.5  # Seconds. Any question to a hung GPU can block for good.
 _LAST_RETRY = 300.0  # The most seconds between looks for a size that is unknown.
 
 
 class Vram:
     def __init__(self, host: Host) -> None:
-        self._host = host
+        self._host, self._calls = host, Calls(_TIMEOUT)
         self._sizes: dict[str, tuple[object, int | None]] = {}  # Each address's binding and size.
         self._looks: dict[str, tuple[float, float]] = {}  # When the first was, and the next is due.
 
@@ -36,14 +36,21 @@ class Vram:
         if known == binding and (size or now < due):
             return size
         self._looks[card.address] = first, now + min((now - first) / 4, _LAST_RETRY)
-        if (size := self._from_files(card)) or known != binding:
-            self._sizes[card.address] = binding, size
-        if not size and known != binding and card.driver in _QUERIES:
-            # This wakes the GPU, so it is tried once for each binding.
-            asking = threading.Thread(target=self._ask_driver, args=[card], daemon=True)
-            asking.start()
-            asking.join(_IOCTL_TIMEOUT)
+        if known != binding:
+            self._sizes[card.address] = binding, None
+        with contextlib.suppress(TimeoutError):
+            look = self._calls.start(
+                (card.address, binding), lambda: self._look(card, first == now)
+            )
+            look.answer()
         return self._sizes[card.address][1]
+
+    def _look(self, card: Card, is_first: bool) -> None:
+        size = self._from_files(card)
+        if not size and is_first and card.driver in _QUERIES:
+            size = self._ask_driver(card)  # This wakes the GPU, so it is tried once for a binding.
+        if self._sizes[card.address] == (binding := card.nodes[0].birth, None):
+            self._sizes[card.address] = binding, size
 
     def _from_files(self, card: Card) -> int | None:
         device, cgroups = Path(self._host.sys + card.devpath), Path(self._host.cgroups)
@@ -60,7 +67,7 @@ class Vram:
                 return total
         return None
 
-    def _ask_driver(self, card: Card) -> None:
+    def _ask_driver(self, card: Card) -> int | None:
         """An unprivileged pod's device cgroup refuses the open, and then the size stays unknown."""
         path = f"{self._host.dev}/dri/{card.nodes[-1].name}"
         with (
@@ -68,8 +75,8 @@ class Vram:
             open(os.open(path, os.O_RDWR), "rb") as node,
         ):
             regions = _REGION.iter_unpack(_QUERIES[str(card.driver)](node.fileno()))
-            total = sum(size for memory_class, size in regions if memory_class == _VRAM_CLASS)
-            self._sizes[card.address] = card.nodes[0].birth, total or None
+            return sum(size for kind, size in regions if kind == _VRAM_CLASS) or None
+        return None
 
 
 def _i915_regions(node: int) -> bytes:

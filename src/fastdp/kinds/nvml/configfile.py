@@ -11,7 +11,7 @@ from fastdp.model import Error
 from fastdp.parsing import document, values
 from fastdp.parsing.document import Fields, Value
 
-# The last keys of each are for programs that fastdp does not run, and are ignored.
+_IGNORED = "mpsRoot", "useNodeFeatureAPI", "gfd", "nvidiaCTKPath", "containerDriverRoot", "required"
 _FLAGS = (
     *("migStrategy", "failOnInitError", "nvidiaDriverRoot", "nvidiaDevRoot", "gdsEnabled"),
     *("gdrcopyEnabled", "mofedEnabled", "deviceDiscoveryStrategy", "plugin"),
@@ -23,30 +23,41 @@ _PLUGIN = (
 )
 
 
-def parse(text: str, path: str, flags: Mapping[str, str]) -> Options:
-    top = document.parse(text, path).fields("version", "flags", "sharing", "resources", "imex")
+def parse(text: str, path: str, flags: Mapping[str, str]) -> tuple[Options, list[str]]:
+    """Also returns what the file says in vain."""
+    root = document.parse(text, path)
+    top = root.fields("version", "flags", "sharing", "resources", "imex")
     top.read("version", partial(values.choice, choices=("v1",)), "v1")
     sharing = _section(top, "sharing", "timeSlicing", "mps")
+    imex = _section(top, "imex", "channelIDs", "required")
     for name, unsupported in {
         "sharing.mps": sharing.get("mps"),
-        "imex.channelIDs": _section(top, "imex", "channelIDs", "required").get("channelIDs"),
+        "imex.channelIDs": imex.get("channelIDs"),
         "resources (select GPUs with --config instead)": top.get("resources"),
     }.items():
         if unsupported and unsupported.content:
             raise unsupported.error(f"fastdp does not support {name}")
     general = _section(top, "flags", *_FLAGS)
-    settings = _settings(general) | _settings(_section(general, "plugin", *_PLUGIN))
+    plugin = _section(general, "plugin", *_PLUGIN)
+    for section in (general, plugin, imex):
+        section.warn_of(_IGNORED, "in fastdp, which does not run that part of NVIDIA's software")
+    settings, given = _settings(general) | _settings(plugin), options.given(flags)
+    for name in (name for name in settings if given.get(name, settings[name]) != settings[name]):
+        root.warn(f"a flag or the variable {name.upper()} overrides this file's setting")
     slicing = _section(
         sharing, "timeSlicing", "renameByDefault", "failRequestsGreaterThanOne", "resources"
     )
     rename = slicing.read("renameByDefault", values.boolean, False)
-    return Options(
-        **settings | options.given(flags),
+    if not slicing.items("resources"):
+        slicing.warn_of(["renameByDefault", "failRequestsGreaterThanOne"], "with no 'resources'")
+    parsed = Options(
+        **settings | given,
         sharing=tuple(_sharing(entry, rename) for entry in slicing.items("resources")),
         fail_requests_greater_than_one=slicing.read(
             "failRequestsGreaterThanOne", values.boolean, False
         ),
     )
+    return parsed, root.warnings
 
 
 def _section(parent: Fields, key: str, *known: str) -> Fields:

@@ -13,10 +13,11 @@ import pynvml as nvml
 
 from fastdp.host import Host
 from fastdp.kinds.nvml import probe
-from fastdp.kinds.nvml.calls import Calls
+from fastdp.kinds.nvml.calls import TIMEOUT
 from fastdp.kinds.nvml.events import Events
 from fastdp.kinds.nvml.records import Gpu
 from fastdp.model import Error
+from fastdp.runtime.calls import Calls
 from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Driver:
 
     def __init__(self, host: Host, root: str, *, optional: bool) -> None:
         """With `optional`, the library is not looked for until the driver has a GPU."""
-        self.calls = Calls()
+        self.calls = Calls(TIMEOUT)
         self.events: Events | None = None  # None until NVML is initialised.
         self.problem: str | None = None  # Why the last look failed.
         # By UUID, for this initialisation. NVML's own search by UUID fails if any GPU is lost.

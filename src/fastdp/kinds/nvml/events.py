@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import pynvml as nvml
 
-from fastdp.kinds.nvml.calls import TIMEOUT, Call, optional
+from fastdp.kinds.nvml.calls import TIMEOUT, optional
 from fastdp.kinds.nvml.probe import Handle
+from fastdp.runtime.calls import Call
 from fastdp.runtime.latency import note_event
 from fastdp.runtime.logs import WarnOnce
 
@@ -53,7 +54,7 @@ class Events:
         """Starts the thread once. A later call raises whatever has killed that thread."""
         with self._lock:
             if not self._listener and self._set and not self._closed.is_set():
-                self._listener = Call(lambda: self._listen(on_xid))
+                self._listener = Call(lambda: self._listen(on_xid), TIMEOUT)
         if self._listener and self._listener.done():
             self._listener.result()
 

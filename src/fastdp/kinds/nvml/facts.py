@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fastdp.host import Host
+from fastdp.host import Host, pci
 from fastdp.host.files import peek
 from fastdp.inventory.kind import Item
 from fastdp.inventory.unit import Facts
@@ -44,7 +44,7 @@ def describe(member: Member) -> Facts:
             "computeMinor": gpu.capability and gpu.capability[1],
             "driverVersion": gpu.driver_version,
             "resource.kubernetes.io/pciBusID": gpu.address,
-            "resource.kubernetes.io/pcieRoot": next(iter(gpu.pci_path), None),
+            "resource.kubernetes.io/pcieRoot": pci.pcie_root(gpu.devpath),
         },
         model=model,
         product=model,

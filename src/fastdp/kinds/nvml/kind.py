@@ -20,7 +20,6 @@ from fastdp.inventory.kind import HardwareKind, Item, Reporter
 from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvml import facts, options, selection, units, xids
-from fastdp.kinds.nvml.calls import Call
 from fastdp.kinds.nvml.driver import Driver
 from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Member
@@ -29,6 +28,7 @@ from fastdp.kinds.nvml.sensors import Sensors
 from fastdp.kinds.nvml.tracker import PATIENCE, Tracker
 from fastdp.model import Container, ContainerEdits, Device, Error, Use
 from fastdp.parsing import values
+from fastdp.runtime.calls import Call
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
@@ -57,7 +57,7 @@ class Nvidia(
         return selection.request(selection.parse(value), config.nvidia.flags)
 
     def scan(self, resources: Sequence[Resource]) -> list[Unit]:
-        look = Call(self._driver.look)
+        look = Call(self._driver.look, PATIENCE)
         gpus = look.result() if wait([look], PATIENCE).done else []
         if problem := self._driver.problem if look.done() else "NVML does not answer":
             if self._at_start.fail_on_init_error:
@@ -79,9 +79,8 @@ class Nvidia(
         source = selection.pin_counts(source, wanted, earlier and earlier.source)
         added = {selection.resource_name(member, source) for member in wanted} - {resource.name}
         policy = resource.policy
-        if policy == "none" and (source.options.sharing or resource.shares > 1):
-            packed = source.options.shared_devices_allocation_policy == "packed"
-            policy = "packed" if packed else "balanced"
+        if not policy and (source.options.sharing or resource.shares > 1):
+            policy = source.options.shared_devices_allocation_policy
         first = replace(resource, source=source, policy=policy)
         return [first, *(replace(first, name=n) for n in sorted(added))]
 
@@ -108,10 +107,16 @@ class Nvidia(
         elif resource.name == resource.source.name:
             yield from selection.absent(resource.source.selector, [unit.detail for unit in units])
         yield from self._unmatched_sharing(resource, [unit.detail for unit in units], others)
-        for address, vendor, driver in () if units else pci.gpus(self.config.host.sys):
-            if vendor == values.NVIDIA and driver != "nvidia":
-                reason = pci.describe_unusable(address, driver)
-                yield reason if pci.is_vfio(driver) else UnusableDevice(reason)
+        for gpu in () if units else pci.gpus(self.config.host.sys):
+            if gpu.vendor == values.NVIDIA and gpu.driver != "nvidia":
+                reason = pci.describe_unusable(gpu.address, gpu.driver)
+                yield reason if pci.is_vfio(gpu.driver) else UnusableDevice(reason)
+
+    def problem(self) -> str | None:
+        return self._driver.problem or "NVML does not show it"
+
+    def names(self, unit: Unit) -> Iterable[str | int | None]:
+        return unit.address, unit.detail.gpu.device_id
 
     def sensors(self, unit: Unit) -> Callable[[], Readings]:
         health = self.config.health
@@ -190,5 +195,5 @@ def _read_options(config: Config) -> Options:
         from fastdp.kinds.nvml import configfile
         from fastdp.parsing import document
 
-        return configfile.parse(document.read(path), path, config.nvidia.flags)
+        return configfile.parse(document.read(path), path, config.nvidia.flags)[0]
     return Options(**options.given(config.nvidia.flags))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fastdp.host import pci
+
 
 class Slice(NamedTuple):
     uuid: str
@@ -43,7 +45,7 @@ class Gpu(NamedTuple):
 
     @property
     def pci_path(self) -> tuple[str, ...]:
-        return tuple(self.devpath.split("/")[2:-1]) if self.devpath.startswith("/devices/") else ()
+        return pci.ancestry(self.devpath)
 
 
 class Member(NamedTuple):

@@ -11,13 +11,14 @@ from fastdp.host.eventloop import EventLoop
 from fastdp.host.watch import Event, Watcher
 from fastdp.inventory.kind import Reporter
 from fastdp.kinds.nvml import xids
-from fastdp.kinds.nvml.calls import TIMEOUT, Call
+from fastdp.kinds.nvml.calls import TIMEOUT
 from fastdp.kinds.nvml.driver import Driver
 from fastdp.kinds.nvml.events import Xid
 from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Gpu
 from fastdp.kinds.nvml.units import DevFolder, to_units
 from fastdp.model import Error
+from fastdp.runtime.calls import Call
 from fastdp.runtime.logs import WarnOnce
 from fastdp.runtime.losses import LOSSES
 from fastdp.settings import Config
@@ -43,7 +44,7 @@ class Tracker(EventLoop):
         self._dev: DevFolder | None = None
         self._look_at = 0.0
         self._looking: Call[list[Gpu]] | None = None
-        look = Call(driver.look)
+        look = Call(driver.look, PATIENCE)
         if wait([look], PATIENCE).done and driver.problem and options.fail_on_init_error:
             raise Error(driver.problem)
         work, warning = "a report of NVIDIA's GPUs", "cannot report NVIDIA's GPUs"
@@ -94,7 +95,7 @@ class Tracker(EventLoop):
             self._problem.warn("NVML does not answer; waiting for it")
             self._look_at = now + PATIENCE
         elif self._look_at <= now:
-            self._await(Call(self._driver.look), PATIENCE)
+            self._await(Call(self._driver.look, PATIENCE), PATIENCE)
         if self._report_at <= now:
             self._report()
 

@@ -10,6 +10,7 @@ from fastdp.kinds.nvml.options import Options
 from fastdp.kinds.nvml.records import Gpu, Member
 from fastdp.model import ContainerEdits, Device, Mount, Node
 from fastdp.parsing.names import dns_label, slug
+from fastdp.parsing.values import NVIDIA
 from fastdp.settings import Config
 
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES"
@@ -38,7 +39,9 @@ def to_units(gpus: Sequence[Gpu], dev: DevFolder, host: Host) -> Iterator[Unit]:
         path, present = f"/dev/{gpu.node}", os.path.exists(f"{dev.local}/{gpu.node}")
         hardware = Hardware(
             address=gpu.address,
+            vendor=NVIDIA,
             dra_name=dns_label(gpu.uuid),
+            handle=str(gpu.nvml_index),
             pci_path=gpu.pci_path,
             links=_links(gpu, gpus) if any(each.nvlinks for each in gpus) else (),
             binding=gpu.binding,
@@ -63,7 +66,11 @@ def to_units(gpus: Sequence[Gpu], dev: DevFolder, host: Host) -> Iterator[Unit]:
                 on=(gpu.uuid, gpu.address),
                 occupies=tuple(part._replace(piece=each.uuid) for part in whole.occupies),
                 hardware=hardware._replace(
-                    address=None, dra_name=dns_label(each.uuid), cut_from=gpu.uuid, links=()
+                    address=None,
+                    dra_name=dns_label(each.uuid),
+                    handle=f"{gpu.nvml_index}:{each.number}",
+                    cut_from=gpu.uuid,
+                    links=(),
                 ),
             )
 

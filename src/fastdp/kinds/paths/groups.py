@@ -59,6 +59,7 @@ def _path(value: Value) -> PathSpec:
         "path", "mountPath", "type", "permissions", "readOnly", "limit", "optional"
     )
     kind = fields.read("type", partial(values.choice, choices=("device", "mount")), "device")
+    fields.warn_of(["permissions" if kind == "mount" else "readOnly"], f"on a {kind}")
     return PathSpec(
         glob=os.path.normpath(fields.need("path").read(values.path)),
         mount_path=fields.read("mountPath", values.path, ""),

@@ -4,9 +4,10 @@ import contextlib
 import os
 import select
 import socket
+import struct
 from collections.abc import Collection, Iterator
 
-_HEADER_BYTES, _HEADERS = 9, 1  # An HTTP/2 frame's header, and the type that starts a call.
+_GO_AWAY = struct.Struct(">xHBxIII")  # An HTTP/2 frame: length, type, stream, last stream, error.
 
 
 def accepted_on(addresses: Collection[str]) -> dict[int, socket.socket]:
@@ -26,13 +27,19 @@ def detach(number: int, copy: socket.socket) -> None:
             os.dup2(dead.fileno(), number, inheritable=False)
 
 
-def starts_a_call(data: bytes) -> bool:
-    """Whether these HTTP/2 frames need an answer. An idle client sends only pings and credit."""
-    while len(data) >= _HEADER_BYTES:
-        if data[3] == _HEADERS:
-            return True
-        data = data[_HEADER_BYTES + int.from_bytes(data[:3]) :]
-    return False
+def refuse_calls(connection: socket.socket, early_calls: int = 0) -> None:
+    """Has the client fail every call but its stream, whether in flight or yet to come.
+
+    Nobody answers on a connection that was handed over, and Allocate has no deadline. Only the
+    client knows which calls are open, since gRPC may have read one and never passed it on.
+    The client numbers its calls 1, 3, 5. The stream follows the request for our options, unless
+    some of the `early_calls` got in between.
+    """
+    try:
+        connection.send(_GO_AWAY.pack(8, 7, 0, 3 + 2 * early_calls, 0), socket.MSG_DONTWAIT)
+    except OSError:
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
 
 
 def _sockets() -> Iterator[tuple[int, socket.socket]]:

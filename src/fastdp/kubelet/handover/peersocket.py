@@ -67,31 +67,31 @@ class PeerSocket:
             self._identity = identity(self._path)
 
     def give(
-        self, successor: str, sockets: Sequence[Socket], stop_serving: Callable[[], bool]
+        self,
+        successor: str,
+        sockets: Sequence[Socket],
+        early_calls: int,
+        stop_serving: Callable[[], None],
     ) -> None:
         """Hands over the connections of these sockets, and all that we hold.
 
-        If the successor takes them, this calls `stop_serving`, which returns whether every call
-        was surely answered.
+        If the successor takes them, this calls `stop_serving`.
         """
         names = [*self.held_names, *(each.name for each in sockets)]
         ours: dict[int, socket.socket] = {}
         try:
             ours = connections.accepted_on([each.address for each in sockets])
+            for copy in ours.values():
+                connections.refuse_calls(copy, early_calls)
             with self._lock:
                 numbers = [*self._held, *(each.fileno() for each in ours.values())]
-                if peers.call(successor, {"hold": names}, numbers) is not True:
+                if peers.call(successor, {"hold": names, "quiet": True}, numbers) is not True:
                     return
             for number, copy in ours.items():
                 connections.detach(number, copy)
             self.release()
-            if stop_serving():
-                log.info("%s: handed the kubelet's connections over", self._resource)
-                return
-            # The successor cannot answer that call, so the kubelet would wait for ever.
-            for copy in ours.values():
-                copy.shutdown(socket.SHUT_RDWR)
-            log.warning("%s: a call came during the hand-over, so we hung up", self._resource)
+            stop_serving()
+            log.info("%s: handed the kubelet's connections over", self._resource)
         except (OSError, ValueError) as error:
             log.warning("%s: cannot hand over: %s", self._resource, error)
         finally:
@@ -141,7 +141,9 @@ class PeerSocket:
             with contextlib.ExitStack() as received:
                 sockets = [received.enter_context(socket.socket(fileno=each)) for each in numbers]
                 match json.loads(data):
-                    case {"hold": list(names)} if all(isinstance(each, str) for each in names):
+                    case {"hold": list(names), **more} if all(isinstance(n, str) for n in names):
+                        for each in () if "quiet" in more else sockets:  # They are from 0.2.0.
+                            connections.refuse_calls(each)
                         answer: object = self._hold(names, sockets)
                     case {"offers": _}:
                         answer = self._offers()
@@ -161,12 +163,12 @@ class PeerSocket:
         return True
 
     def _check(self, number: int) -> None:
-        """Nobody can answer a call here, and Allocate has no deadline, so a call must fail."""
+        """Discards what the kubelet sends, until it hangs up."""
         try:
             data = self._held[number].recv(peers.MAX_MESSAGE_BYTES, socket.MSG_DONTWAIT)
         except ConnectionError:
             data = b""
-        if not data or connections.starts_a_call(data):
+        if not data:
             self._drop(number)
 
     def _drop(self, number: int) -> None:

@@ -1,0 +1,61 @@
+"""Checks that the kubelet still has a resource's devices, although our stream is open.
+
+A kubelet gives a name to whichever plugin registered it last, and tells the earlier one nothing.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Mapping, Set
+from time import monotonic
+
+from fastdp.health.notices import Notice, Notices
+from fastdp.kubelet.endpoint import Endpoint
+from fastdp.kubelet.sockets import try_connect
+
+_CONFIRM = 0.25  # Seconds between two looks that must agree, since a list may be on its way.
+_NOTICE_LASTS = 3600.0
+# The most seconds between two registrations, while a rival has the name and after it has gone.
+_CONTESTED, _ABANDONED = 60.0, 4.0
+
+
+class Audit:
+    def __init__(
+        self, name: str, endpoint: Endpoint, healthy: Callable[[], Set[str]], notices: Notices
+    ) -> None:
+        self._name, self._endpoint, self._healthy, self._notices = name, endpoint, healthy, notices
+        self._mismatch: tuple[object, float] | None = None  # What differed, and since when.
+        self._unverified = False  # Another plugin went while there was no telling what that did.
+
+    def check(self, allocatable: Mapping[str, Set[str]] | None) -> float | None:
+        """Takes the kubelet's healthy IDs, if it says. Returns the seconds until it wants more."""
+        if not self._endpoint.should_have_devices:
+            self._mismatch, self._unverified = None, False
+            return None
+        ours, gone = self._healthy(), {*filter(_is_dead, self._endpoint.strangers.copy())}
+        self._endpoint.strangers.difference_update(gone)
+        self._unverified |= bool(gone) and not (ours and allocatable is not None)
+        if self._unverified and ours:
+            self._unverified = False
+            self._doubt("another plugin came and went, and may have had this name", _ABANDONED)
+        if allocatable is None or (theirs := allocatable.get(self._name, set())) == ours:
+            self._mismatch = None
+            return None
+        seen = ours, theirs, self._endpoint.link.times
+        if not self._mismatch or self._mismatch[0] != seen:
+            self._mismatch = seen, monotonic()
+        if monotonic() - self._mismatch[1] < _CONFIRM:
+            return _CONFIRM
+        if theirs:
+            self._doubt("the kubelet has another plugin's devices under this name", _CONTESTED)
+        else:
+            self._doubt("the kubelet has dropped our devices, as when a rival exits", _ABANDONED)
+        return 1.0
+
+    def _doubt(self, reason: str, longest_wait: float) -> None:
+        notice = Notice("RegistrationLost", f"{self._name}: {reason}; registering again")
+        self._notices.post(self._name, [notice], _NOTICE_LASTS)
+        self._endpoint.doubt(reason, longest_wait)
+
+
+def _is_dead(socket: str) -> bool:
+    return not os.path.exists(socket) or try_connect(socket) == errno.ECONNREFUSED
