@@ -47,6 +47,7 @@ class PodKubelet(Kubelet):
     def __init__(self, **habits):
         super().__init__(**habits)
         self.pods, self.is_settled, self.keeps_checkpoint = {}, True, True
+        self.audits = 0
         self.checkpoint = self.device_plugin_path / "kubelet_internal_checkpoint"
         self._records, self._uids = threading.RLock(), itertools.count()
         self._pod_resources = _PodResources(self)
@@ -178,6 +179,7 @@ class _PodResources(PodResources):
         super().__init__(kubelet)
 
     def GetAllocatableResources(self, _request, _context):
+        self._kubelet.audits += 1
         lists = {
             resource: self._kubelet.healthy(resource) for resource in list(self._kubelet._lists)
         }
@@ -235,6 +237,9 @@ class Rival:
 
     def GetDevicePluginOptions(self, _request, _context):
         return pb.DevicePluginOptions()
+
+    def Allocate(self, _request, _context):
+        return pb.AllocateResponse(container_responses=[{}])
 
     def ListAndWatch(self, _request, _context):
         yield pb.ListAndWatchResponse(devices=[{"ID": i, "health": "Healthy"} for i in self._ids])

@@ -10,7 +10,7 @@ import json
 import os
 import random
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -19,8 +19,9 @@ import pytest
 from fastdp.observe.control import call_daemons
 from fastdp.testing import Refused
 
+from fakes import on_a_disk_that_can_hang
 from harness import fetch, free_port, released, until
-from pods import PodKubelet
+from pods import PodKubelet, Rival
 
 NAMES, DRIVER = ("a.io/a", "a.io/b"), "a.io"
 ADDRESSES = "0000:03:00.0", "0000:04:00.0", "0000:05:00.0"
@@ -38,6 +39,7 @@ class Holding:
     nodes: set  # Those that its container has.
     bound_to: set  # The GPUs that its claim names, whose nodes it gets if it restarts.
     touched: set  # Every GPU that it has ever reached.
+    started_on: set = field(default_factory=set)  # Where it was given, or has since started.
 
 
 class Model:
@@ -46,6 +48,7 @@ class Model:
         self.random, self.checks_only_owners = random.Random(seed), checks_only_owners
         self.gpus = {address: node.tree.plug(address) for address in ADDRESSES}
         self.holdings, self.numbers, self.cordoned = {}, itertools.count(), set()
+        self.uses_claims = True  # While this is false, a call about a claim would take 45 s.
         self.start(self.choose_flags())
 
     # The settings.
@@ -111,8 +114,8 @@ class Model:
             self.end(name)
 
     def end_a_pod(self):
-        if self.holdings:
-            self.end(self.random.choice(sorted(self.holdings)))
+        if names := [n for n, h in self.holdings.items() if self.uses_claims or not h.bound_to]:
+            self.end(self.random.choice(sorted(names)))
 
     def edit(self):
         def outcomes():
@@ -170,6 +173,65 @@ class Model:
         file = self.node.touch(f"/state/cordon-v1/{address}")
         if address not in self.cordoned:
             file.unlink()
+        list(
+            call_daemons(str(self.node.tree.root / "state"), "reach", address)
+        )  # It reads them now.
+
+    def restart_containers(self):
+        """A container may fail to start. If it does start, its GPU must be its to use."""
+        started = {}
+        for name, holding in self.holdings.items():
+            if holding.bound_to:
+                until(lambda n=name, h=holding: self.reach_of(self.nodes_in_spec(n)) <= h.bound_to)
+                started[name] = replace(holding, nodes=set())
+                continue
+            with contextlib.suppress(Refused):
+                self.kubelet.start_container(name)
+                (address,) = self.reach(holding)
+                assert holding.nodes == set(self.gpus[address].nodes)
+                assert address in holding.started_on or address not in self.cordoned
+                holding.started_on.add(address)
+                started[name] = holding
+        for name, holding in started.items():
+            self.check_one_owner(name, holding, {n: h for n, h in started.items() if n != name})
+
+    def hang_the_disk(self):
+        with self.marked("/state.hang"):
+            self.carry_on(uses_claims=False)
+
+    def fill_the_disk(self):
+        with self.marked("/state.fail"):
+            self.carry_on(self.crash)
+
+    def stop_the_api_server(self):
+        self.api.down = True
+        self.carry_on(uses_claims=False)
+        self.api.down = False
+        self.api.touch()
+
+    def meet_a_rival(self):
+        for name in sorted({name for name, _ in self.wanted.values()} - {DRIVER})[:1]:
+            rival = Rival(self.kubelet.device_plugin_path, name)
+            self.kubelet.wait_for(name)
+            rival.stop()
+            until(lambda name=name: "theirs" not in self.kubelet.healthy(name))
+            self.rest()
+
+    @contextlib.contextmanager
+    def marked(self, path):
+        marker = self.node.touch(path)
+        yield
+        marker.unlink()
+
+    def carry_on(self, *more, uses_claims=True):
+        self.uses_claims = uses_claims
+        steps = [self.add_pods, self.edit, self.end_a_pod, self.renumber, self.cordon, *more]
+        for step in self.random.sample(steps, 3):
+            print(" ", step.__name__, self.wanted, self.holdings)
+            step()
+            self.flood()
+            self.restart_containers()
+        self.uses_claims = True
 
     def rest(self):
         if not self.checks_only_owners:
@@ -183,7 +245,8 @@ class Model:
             holding = run(name, *arguments)
         except Refused:
             return None
-        self.check_one_owner(name, holding)
+        self.check_one_owner(name, holding, self.holdings)
+        holding.started_on = self.reach(holding)
         self.holdings[name], holding.touched = holding, self.reach(holding)
         return name
 
@@ -199,17 +262,21 @@ class Model:
         self.kubelet.run_claim(
             name, self.api.allocate(name, device, driver=DRIVER, **share), DRIVER
         )
-        nodes = set()
-        for spec in self.node.tree.root.glob(f"cdi/*_{name}-uid.json"):
+        address = next(each for each in ADDRESSES if device == dra_name(each))
+        return Holding(
+            DRIVER, Fraction(1, 1 + is_shared), self.nodes_in_spec(name), {address}, set()
+        )
+
+    def nodes_in_spec(self, name):
+        for spec in self.node.tree.root.glob(f"cdi/fastdp-claim-*_{name}-uid.json"):
             with contextlib.suppress(FileNotFoundError):  # Its GPU has just gone.
                 edits = json.loads(spec.read_text())["devices"][0]["containerEdits"]
-                nodes = {Path(each["hostPath"]) for each in edits["deviceNodes"]}
-        address = next(each for each in ADDRESSES if device == dra_name(each))
-        return Holding(DRIVER, Fraction(1, 1 + is_shared), nodes, {address}, set())
+                return {Path(each["hostPath"]) for each in edits["deviceNodes"]}
+        return set()
 
     def unclaimed(self):
         """The scheduler counts only shares against a shareable device, as 1.34's does."""
-        for name, device in self.api.devices().items():
+        for name, device in self.api.devices().items() if self.uses_claims else ():
             claims = [h for h in self.holdings.values() if name in map(dra_name, h.bound_to)]
             is_shared = "allowMultipleAllocations" in device
             used = sum(h.part for h in claims if h.part < 1) if is_shared else len(claims)
@@ -228,14 +295,16 @@ class Model:
         return False
 
     def reach(self, holding):
-        reached = {each for each, gpu in self.gpus.items() if holding.nodes & set(gpu.nodes)}
-        return reached | holding.bound_to
+        return self.reach_of(holding.nodes) | holding.bound_to
+
+    def reach_of(self, nodes):
+        return {address for address, gpu in self.gpus.items() if nodes & set(gpu.nodes)}
 
     # The checks.
 
-    def check_one_owner(self, name, new):
+    def check_one_owner(self, name, new, holdings):
         for address in self.reach(new):
-            others = {n: h for n, h in self.holdings.items() if address in self.reach(h)}
+            others = {n: h for n, h in holdings.items() if address in self.reach(h)}
             are_alike = all((h.terms, h.part) == (new.terms, new.part) for h in others.values())
             if not are_alike or new.part * (1 + len(others)) > 1:
                 raise TwoOwners(f"{name} got {new.part} of {address}, beside {others}")
@@ -279,6 +348,9 @@ class Model:
     def run(self):
         steps = [self.add_pods] * 5 + [self.edit] * 3 + [self.end_a_pod, self.update] * 2
         steps += [self.crash, self.restart_the_kubelet, self.renumber, self.cordon, self.rest]
+        if not self.checks_only_owners:
+            steps += [self.hang_the_disk, self.fill_the_disk, self.stop_the_api_server]
+            steps += [self.meet_a_rival]
         until(self.is_ready)
         for step in self.random.choices(steps, k=STEPS):
             print(step.__name__, self.flags, self.wanted, self.holdings)
@@ -286,6 +358,8 @@ class Model:
             self.flood()
             self.check_holders_are_listed()
             self.check_holders_are_shown()
+            if not self.checks_only_owners:
+                self.restart_containers()
         self.rest()
         for name in list(self.holdings):
             self.end(name)
@@ -304,6 +378,7 @@ def kubelet():
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_SEEDS", 4))))
 def test_no_gpu_has_two_owners_and_no_holder_is_lost(node, api, seed):
+    node.command = on_a_disk_that_can_hang(node.tree.root / "state")
     Model(node, api, seed).run()
 
 

@@ -287,3 +287,15 @@ def test_a_dummy_file_with_too_many_devices_is_not_parsed(node):
     file = node.touch("/d.json")
     file.write_text("[" + "{}," * 2_000_000)
     assert "more devices" in refusal(*node.flags(), "--resource", "a.b/c", "--dummy-devices", file)
+
+
+def test_a_cordon_takes_effect_on_a_full_disk(node, uevents):
+    disk = SmallDisk(node, uevents, "state")
+    node.tree.plug(), node.start(under=disk.under)
+    node.kubelet.wait_for(I915)
+    until(lambda: list(disk.path.glob("roster-v1/*.json")) and (disk.path / "cordon-v1").exists())
+    disk.fill()
+    command = node.spawn([*disk.under, *FASTDP, "cordon", "card0", "--reason=fan", *node.flags()])
+    assert command.wait() == 0
+    assert "the reason is not saved" in command.log
+    node.kubelet.wait_for(I915, listed({"card0-0": False}))

@@ -1,5 +1,6 @@
 """Faults that have to be read from sysfs."""
 
+import itertools
 import os
 import time
 
@@ -11,7 +12,7 @@ from fastdp.config.flags import Flags
 from fastdp.host.devscan import Tree
 from fastdp.kinds.drm.sensors import Sensors
 
-from harness import I915, healthy, listed
+from harness import I915, healthy, listed, until
 
 QUICKLY = "--health-period", "10ms", "--health-hold-down", "30ms"
 ONES, ALIVE = b"\xff" * 64, b"\x86\x80\xa0\x56" + bytes(60)
@@ -210,3 +211,17 @@ def test_unreadable_files_are_no_fault(tree):
     put(gpu, "ras", "")
     put(gpu, "hwmon/hwmon0/temp1_input", b"\xff error")
     assert faults(tree, "-health-management")() == {}
+
+
+def test_the_memory_errors_of_an_mi300_count_under_their_later_name(node):
+    counts = node.tree.plug(driver="amdgpu", vendor=0x1002).sysfs / "ras/aca_umc"
+    counts.parent.mkdir(), counts.write_text("ue: 0\nce: 0\nde: 0\n")
+    daemon = node.start("--resource=amd.com/gpu", "--health-period=10ms")
+    errors = itertools.count(1)
+
+    def is_reported():
+        counts.with_name("new").write_text(f"ue: {next(errors)}\nce: 0\nde: 0\n")
+        counts.with_name("new").rename(counts)
+        return "new uncorrectable errors in umc" in daemon.log
+
+    until(is_reported)

@@ -9,12 +9,15 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import grpc
 import pytest
 from test_library import WIDGET, serve
 
+from fastdp.api import rpc
 from fastdp.dra.service import RESEND
-from fastdp.kubelet.handover import peers
+from fastdp.kubelet.handover import connections, peers
 from fastdp.kubelet.handover.peersocket import MAX_HELD
 from fastdp.kubelet.states import Action, Seen, State, step
 from fastdp.testing import Kubelet, Refused
@@ -464,3 +467,23 @@ def test_dra_a_new_instance_that_lacks_a_right_is_not_ready(node, api, forbidden
     until(lambda: "403 forbidden" in fetch(port, "/readyz")[1])
     node.tree.unplug(gpu)
     until(lambda: "taints" in api.slices()[0]["spec"]["devices"][0])
+
+
+@pytest.mark.parametrize("early_calls", [0, 2])
+def test_a_call_that_grpc_swallowed_fails_at_once_and_the_stream_stays(tmp_path, early_calls):
+    """The server here reads every call and answers none, as one does that has just stopped."""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := str(tmp_path / "s")), server.listen()
+        channel = rpc.connect(path)
+        call = partial(channel.unary_unary("/a/call").future, wait_for_ready=True)
+        calls, received = [call(b"body0")], b""
+        connection = server.accept()[0]
+    with connection, channel:
+        connection.sendall(bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))  # Empty HTTP/2 settings.
+        for number in range(3 + early_calls):  # The last but one stands for ListAndWatch.
+            calls += [call(b"body%d" % number)] if number else []
+            while b"body%d" % number not in received:
+                received += connection.recv(4096)
+        connections.refuse_calls(connection, early_calls)
+        assert calls[-1].exception(20).code() == grpc.StatusCode.UNAVAILABLE
+        assert calls[-2].running()

@@ -59,9 +59,12 @@ class Editor:
             if uses_spec(first.holder) and not self._sync_spec(first.terms.plugin):
                 raise Refused("other", "its CDI spec cannot be written")
             try:
+                for unit, kind, *_ in entries:
+                    if not kind.is_current(unit):
+                        raise Error(f"{unit.name} has just changed")
                 if entries and isinstance(kind := entries[0].kind, KeepsFiles):
                     kind.make_files(first.terms.resource, [each.unit for each in entries])
-            except Error as error:
+            except (Error, OSError) as error:
                 raise Refused("other", str(error)) from None
         self.pre_start(placement.in_order([each for each in entries if isinstance(each, Item)]))
 

@@ -37,7 +37,7 @@ class Features:
         self._enforcer = self._enforce() if config.enforce.means else None
         samples = observe.usage or "evict" in config.enforce.means
         self._uses = self._sample_usage() if samples else None
-        if config.cluster.is_used:
+        if config.cluster.is_used or (config.dra and config.dra.evict):
             self._workers |= self.connect().workers
         if observe.query_port or observe.listen:
             from fastdp.daemon.listeners import open_queries

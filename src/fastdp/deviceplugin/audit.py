@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable, Mapping, Set
 from time import monotonic
 
-from fastdp.health.notices import Notice, Notices
+from fastdp.allocations.state import NodeState
+from fastdp.health.notices import Notice
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.sockets import try_connect
 
@@ -20,16 +21,19 @@ _CONTESTED, _ABANDONED = 60.0, 4.0
 
 class Audit:
     def __init__(
-        self, name: str, endpoint: Endpoint, healthy: Callable[[], Set[str]], notices: Notices
+        self, name: str, endpoint: Endpoint, healthy: Callable[[], Set[str]], state: NodeState
     ) -> None:
-        self._name, self._endpoint, self._healthy, self._notices = name, endpoint, healthy, notices
+        self._name, self._endpoint, self._healthy, self._state = name, endpoint, healthy, state
         self._mismatch: tuple[object, float] | None = None  # What differed, and since when.
         self._unverified = False  # Another plugin went while there was no telling what that did.
+        self._alone: tuple[set[str], int] | None = (
+            None  # Holders and grants before a stranger came.
+        )
 
     def check(self, allocatable: Mapping[str, Set[str]] | None) -> float | None:
         """Takes the kubelet's healthy IDs, if it says. Returns the seconds until it wants more."""
         if not self._endpoint.should_have_devices:
-            self._mismatch, self._unverified = None, False
+            self._mismatch, self._unverified, self._alone = None, False, None
             return None
         ours, gone = self._healthy(), {*filter(_is_dead, self._endpoint.strangers.copy())}
         self._endpoint.strangers.difference_update(gone)
@@ -37,6 +41,8 @@ class Audit:
         if self._unverified and ours:
             self._unverified = False
             self._doubt("another plugin came and went, and may have had this name", _ABANDONED)
+        if self._was_bypassed():
+            self._doubt("the kubelet gives out our IDs through another plugin", _CONTESTED)
         if allocatable is None or (theirs := allocatable.get(self._name, set())) == ours:
             self._mismatch = None
             return None
@@ -51,9 +57,20 @@ class Audit:
             self._doubt("the kubelet has dropped our devices, as when a rival exits", _ABANDONED)
         return 1.0
 
+    def _was_bypassed(self) -> bool:
+        """A rival with our own IDs shows only in holders that we did not serve."""
+        held = [
+            a for a in self._state.snapshot().every_allocation() if a.terms.plugin == self._name
+        ]
+        holders = {each.holder.key for each in held if each.is_recorded}
+        granted = self._state.counters.read()[self._name, "allocation"]
+        if not (self._alone and self._endpoint.strangers):
+            self._alone = holders, granted - sum(not each.is_recorded for each in held)
+        return len(holders - self._alone[0]) > granted - self._alone[1]
+
     def _doubt(self, reason: str, longest_wait: float) -> None:
         notice = Notice("RegistrationLost", f"{self._name}: {reason}; registering again")
-        self._notices.post(self._name, [notice], _NOTICE_LASTS)
+        self._state.notices.post(self._name, [notice], _NOTICE_LASTS)
         self._endpoint.doubt(reason, longest_wait)
 
 

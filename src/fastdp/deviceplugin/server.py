@@ -56,7 +56,7 @@ class ResourceServer:
             )
         except Error as error:
             raise Error(f"{flag}: {error}") from None
-        self.audit = Audit(name, self.endpoint, plugin.healthy_ids, state.notices)
+        self.audit = Audit(name, self.endpoint, plugin.healthy_ids, state)
 
     def open(self) -> None:
         """A resource that is on demand stays closed until it has something to list."""

@@ -152,6 +152,10 @@ class Kind(ABC):
         """
         return ()
 
+    def is_current(self, unit: Unit) -> bool:
+        """False if the hardware has changed, and its thread has yet to say so. Must not block."""
+        return True
+
     def problem(self) -> str | None:
         """Why it may lack a unit for hardware that has the right driver."""
         return None

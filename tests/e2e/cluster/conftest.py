@@ -53,7 +53,8 @@ class Cluster:
 
     def install(self, chart=CHART, **values):
         """Installs or upgrades the chart, again with only the fake sysfs added."""
-        parts = ("class", "devices")
+        parts = ("class", "devices", "bus")
+        (self.tree.root / "sys/bus").mkdir(exist_ok=True)
         values["extraVolumes"] = [
             {"name": part, "hostPath": {"path": f"{self.tree.root}/sys/{part}"}} for part in parts
         ]
@@ -141,6 +142,16 @@ class Cluster:
     def pod(self, name):
         return self.get("pod", name)["status"]
 
+    def kill(self, name):
+        """Ends the pod's container, as a crash does."""
+        (container,) = self.pod(name)["containerStatuses"]
+        task = container["containerID"].rpartition("/")[2]
+        subprocess.run(["ctr", "tasks", "kill", "-s", "KILL", task], check=True)
+
+    def events(self, reason):
+        found = self.get("events", "-A", f"--field-selector=reason={reason}")["items"]
+        return [each["message"] for each in found]
+
     def undisturbed(self, name):
         (container,) = self.pod(name)["containerStatuses"]
         return container["ready"] and container["restartCount"] == 0
@@ -149,7 +160,7 @@ class Cluster:
         return self.kubectl("exec", pod, "--", "sh", "-c", f"({script}) 2>&1; true").strip()
 
     def close(self):
-        self.kubectl("delete", "pods,resourceclaims", "--all")
+        self.kubectl("delete", "deployments,pods,resourceclaims", "--all")
         if self.plugin_pods():
             print(self.plugin_log("--ignore-errors"))
         self.undeploy()

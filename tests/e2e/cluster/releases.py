@@ -53,3 +53,10 @@ def test_dra_offers_whole_gpus_and_withdraws_a_cordoned_one(cluster):
     log = cluster.plugin_log()
     assert log.count("drops taints") == log.count("drops allowMultipleAllocations") == 1, log
     assert log.count("published") <= 3, log
+
+
+def test_eviction_says_that_it_lacks_its_gate(cluster):
+    plug(cluster)
+    cluster.install(dra={"enabled": True, "evict": True})
+    cluster.until(lambda: cluster.events("EvictionUnavailable"))
+    assert "--dra-evict can evict no pod" in cluster.in_plugin("fastdp", "status")

@@ -190,11 +190,32 @@ def test_a_removed_gpu_until_it_returns(node, timeline):
 
     queried.daemon.stop()
     queried = Queried(node)
-    timeline.hold(scrape(queried), 120, instance="restarted")
+    timeline.hold(scrape(queried, "device_missing"), 120, instance="restarted")
     is_missing()
     node.tree.plug(gpu.address, card=5)
     timeline.hold(scrape(queried, "device_healthy", [1, 1]), 1, instance="restarted")
     timeline.is_quiet()
+    timeline.check()
+
+
+def test_a_gpu_that_a_resource_asks_for_in_vain(node, timeline):
+    gpu = node.tree.plug()
+    gpu.nodes[1].unlink()
+    node.tree.plug(driver="amdgpu", vendor=0x1002)  # No resource asks for this one.
+    timeline.hold(scrape(Queried(node), "gpu_unserved", [1, 1]), 20)
+    reason = "renderD128 is missing from /dev/dri"
+    summary = f"{gpu.address} on n1 is not served: {reason}"
+    timeline.fires("GpuNotServed", summary, node="n1", address=gpu.address, reason=reason)
+    timeline.check()
+
+
+def test_a_notice(node, api, timeline):
+    node.tree.plug()
+    api.dropped = ["taints"]
+    queried = Queried(node, "--dra", "--dra-evict", "--vmodule=x", *api.flags)
+    timeline.hold(scrape(queried, "notices", [1, 1]), 10)
+    summary = "fastdp on n1 reports EvictionUnavailable: see fastdp status"
+    timeline.fires("FastdpNotice", summary, node="n1", reason="EvictionUnavailable")
     timeline.check()
 
 

@@ -51,6 +51,17 @@ def test_lint():
         ({"config": {"resources": [{"drm": {"device_ids": ["56a0", 0x0BD5]}}]}}, "quotes.*3029"),
         ({"config": {"resources": [{"nodeSelector": {"a": "b", "c": True}}]}}, "quotes.*true"),
         ({"config": {"resources": [{"extra": {"env": {"A": 7}}}]}}, "quotes.*7"),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 2, "maxUnavailable": 1}}}, "not both"),
+        ({"updateStrategy": {"rollingUpdate": {"maxUnavaliable": 1}}}, "maxUnavaliable"),
+        ({"query": ON | {"port": 8081}}, "must differ"),
+        ({"args": ["--dra"]}, r"dra\.enabled instead of --dra"),
+        ({"args": ["--probe-port", "1"]}, "probePort instead"),
+        ({"args": ["-state-dir=/x"]}, "stateDir instead"),
+        ({"podSecurityContext": {"runAsNonRoot": True}}, "must run as root"),
+        ({"resources": {"limits": {"memory": "20Mi"}}}, "20Mi is too little"),
+        ({"resources": {"limits": {"memory": 128}}}, "128 is too little"),
+        ({"resources": {"limit": {}}}, "limit"),
+        ({"config": "a: b", "configFiles": {"config.yaml": "x"}}, "the file that config makes"),
     ],
 )
 def test_mistakes_are_named(values, message):
@@ -176,6 +187,60 @@ def test_device_classes():
     assert made["text"]["selectors"][-1] == {"cel": {"expression": "true"}}
     assert made["gpu.intel.com"] == classes()["gpu.intel.com"]
     assert classes(classes=given, createClasses=False) == {}
+
+
+@pytest.mark.parametrize(
+    ("values", "drivers"),
+    [
+        ({}, ["intel"]),
+        ({"nvidia": ON}, ["intel", "nvidia"]),
+        ({"args": ["--resource=amd.com/gpu"]}, ["amd", "intel"]),
+        ({"auto": True}, ["amd", "intel", "nvidia"]),
+    ],
+)
+def test_each_vendor_that_may_be_served_has_a_class(values, drivers):
+    found = (each for each in render_all(dra=ON, **values) if each["kind"] == "DeviceClass")
+    selectors = {each["metadata"]["name"]: each["spec"]["selectors"][0]["cel"] for each in found}
+    names = (f"gpu.{vendor}.com" for vendor in drivers)
+    assert selectors == {name: {"expression": f'device.driver == "{name}"'} for name in names}
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("mig.nvidia.com", "true"),
+        ("a", {"extendedResourceName": "nvidia.com/gpu"}),
+        ("a", {"driver": "gpu.nvidia.com"}),
+    ],
+)
+def test_a_class_of_the_operators_finds_its_driver(name, entry):
+    objects = render_all(dra=ON | {"classes": {name: entry}})
+    (made,) = (each for each in objects if each["metadata"]["name"] == name)
+    assert "gpu.nvidia.com" in made["spec"]["selectors"][0]["cel"]["expression"]
+
+
+@pytest.mark.parametrize(
+    ("given", "made"),
+    [({"maxUnavailable": "10%"}, (0, "10%")), ({"maxSurge": 0}, (0, 1)), ({"maxSurge": 3}, (3, 0))],
+)
+def test_an_update_strategy_is_one_that_the_server_takes(given, made):
+    spec = render(updateStrategy={"rollingUpdate": given})["DaemonSet"]["spec"]
+    rolling = spec["updateStrategy"]["rollingUpdate"]
+    assert (rolling["maxSurge"], rolling["maxUnavailable"]) == made
+
+
+def test_a_number_stays_as_it_was_typed():
+    container = container_of(image={"tag": 20260101}, nodeLabels=ON | {"extra": {"a": 20260101}})
+    assert container["image"].endswith(":20260101")
+    assert "--node-labels=a=20260101" in container["args"]
+
+
+def test_a_value_that_has_no_effect_is_reported():
+    values = {"nodeLabels": {"extra": {"a": "b"}}, "configFiles": {"d.json": "[]"}}
+    notes = helm("install", "--dry-run=client", "fastdp", CHART, values=values)
+    assert "nodeLabels.extra has no effect" in notes
+    assert "configFiles.d.json has no effect" in notes
+    assert "WARNING" not in helm("install", "--dry-run=client", "fastdp", CHART)
 
 
 def test_the_lock_file_names_no_host():

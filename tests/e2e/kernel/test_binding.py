@@ -3,7 +3,13 @@
 import os
 import subprocess
 
+import pytest
+
 from fastdp.host.devscan import Tree
+from fastdp.testing import Refused
+
+from harness import FASTDP, healthy, until
+from pods import PodKubelet
 
 
 def test_unbind_and_bind_both_gpus(guest):
@@ -51,3 +57,45 @@ def test_scan_tells_gpus_from_decoys(guest):
         guest.wait_for({guest.id(address): True for address in guest.addresses})
     finally:
         subprocess.run(["modprobe", "-r", "vgem", "bochs"], check=True)
+
+
+def test_two_resources_swap_numbers_under_a_held_allocation(guest):
+    first, second = guest.addresses
+    config = guest.kubelet.root / "config.yaml"
+    entries = (
+        f"{{name: a.io/{n}, drm: {{addresses: '{a}'}}}}"
+        for n, a in zip("ab", guest.addresses, strict=True)
+    )
+    config.write_text(f"resources: [{', '.join(entries)}]")
+
+    def bind_in_order(*addresses):
+        for address in addresses:
+            guest.unbind(address)
+        for address in addresses:
+            guest.bind(address)
+
+    bind_in_order(first, second)
+    with PodKubelet() as kubelet:
+        places = "--device-plugin-path", kubelet.device_plugin_path, "--kubelet-dir", kubelet.root
+        daemon = guest.spawn(
+            [*FASTDP, *places, "--state-dir", kubelet.root / "state", "--config", config]
+        )
+        until(lambda: daemon.log.count("is listening") == 2, timeout=120)
+        held = [
+            node.host_path for node in kubelet.run("job", "a.io/a").containers["main"].reply.nodes
+        ]
+        assert held == guest.nodes(first)
+
+        bind_in_order(second, first)
+        assert held == guest.nodes(second)
+        with pytest.raises(Refused):  # This is before the daemon can have heard of it all.
+            kubelet.start_container("job")
+        daemon.wait_for_log("a.io/b: withholding")
+        with pytest.raises(Refused, match="no longer a node of its GPU"):
+            kubelet.start_container("job")
+
+        bind_in_order(first, second)
+        kubelet.wait_for("a.io/b", healthy(guest.id(second)))
+        kubelet.wait_for("a.io/a", healthy(guest.id(first)))
+        assert [node.host_path for node in kubelet.start_container("job").nodes] == held
+        daemon.stop()

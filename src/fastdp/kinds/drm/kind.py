@@ -95,6 +95,11 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
     ) -> Iterable[str]:
         return missing.explain(resource.source, [unit.detail for unit in units], self._host)
 
+    def is_current(self, unit: Unit) -> bool:
+        card = Tree(self._host.sys, self._host.dev).probe(unit.name)
+        nodes = [f"/dev/{card.folder}/{node.name}" for node in card.nodes] if card else []
+        return bool(card and card.address == unit.address and tuple(nodes) == unit.nodes)
+
     def names(self, unit: Unit) -> Iterable[str | int | None]:
         return unit.address, unit.detail.device_id
 

@@ -1,0 +1,92 @@
+"""No damaged state file keeps the daemon from serving."""
+
+import copy
+import json
+import os
+import random
+import signal
+
+import pytest
+
+from fastdp.host.devscan import Tree
+
+from fakes import SECOND
+from harness import Queried, fetch, until
+from pods import PodKubelet
+
+CONFIG = """
+resources:
+- {name: a.io/a, drm: {addresses: '03:00.0'}, api: device-plugin, nodeSelector: {pool: x}}
+- {name: a.io/b, drm: }
+"""
+FORMATS = "allocations-v1", "claims", "node-v1", "refused-v1", "roster-v1", "wedged"
+STARTS = int(os.environ.get("DAMAGE_STARTS", 4))
+
+
+@pytest.fixture
+def kubelet():
+    with PodKubelet() as kubelet:
+        yield kubelet
+
+
+def mutations(value):
+    """Each way to lose one field, or to give one another type or an absurd value."""
+    yield from (None, [], {}, "", "\ud800", -1, 10**30, float("nan"), [[]])
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        del (without := copy.copy(value))[key]
+        yield without
+        for inner in mutations(value[key]):
+            (changed := copy.copy(value))[key] = inner
+            yield changed
+
+
+@pytest.fixture
+def stored(node, api):
+    """Has a daemon write every format. Returns its flags, and each file's content."""
+    node.tree.plug(), node.tree.plug()
+    lost, state = node.tree.plug(), node.tree.root / "state"
+    card = Tree(f"{node.tree.root}/sys", f"{node.tree.root}/dev").scan()[2]
+    fault = {"check": "wedge", "reason": "wedged", "since": 1.5, "until": None}
+    wedge = {"version": 1, "boot_id": "b", "node": card.nodes[0].birth, "faults": [fault]}
+    node.touch("/proc/sys/kernel/random/boot_id").write_text("b")
+    node.touch(f"/state/wedged/{lost.address}.json").write_text(json.dumps(wedge))
+    api.edit_node(labels={"pool": "x"}, annotations={"cordon.fastdp/card2": "fan"})
+    flags = "--dra", "--events", "--node-cordons", "--bypath=links", *api.flags
+    flags += "--config", node.configure(CONFIG)
+    daemon = Queried(node, *flags).daemon
+    node.kubelet.run("job", "a.io/a")
+    node.kubelet.run_claim("claimer", api.allocate("c", SECOND, driver="a.io"), "a.io")
+    until(lambda: any("job" in each.read_text() for each in state.glob("allocations-v1/*.json")))
+    node.configure(CONFIG + "# An edit that is refused.\nbad: key")
+    until(lambda: all(any(state.glob(f"{name}/**/*.json")) for name in FORMATS))
+    daemon.stop()
+    node.configure(CONFIG)
+    return flags, {path: json.loads(path.read_text()) for path in state.rglob("*.json")}
+
+
+@pytest.mark.parametrize("seed", range(STARTS))
+def test_the_daemon_serves_whatever_a_record_has_lost(node, stored, seed):
+    """Every start has one fault in every file. DAMAGE_STARTS=300 tries far more."""
+    (flags, records), choice = stored, random.Random(seed).choice
+    for _ in range(4):
+        for path, record in sorted(records.items()):
+            path.write_text(text := json.dumps(choice(list(mutations(record)))))
+            print(path, text)
+        queried = Queried(node, *flags)
+        node.kubelet.wait_for("a.io/a", lambda devices: "card0-0" in devices.healthy)
+        for route in ("/devices", "/metrics", "/healthz"):
+            assert fetch(queried.port, route)[0] == 200
+        assert queried.daemon.stop(signal.SIGTERM) == 0
+
+
+def test_a_record_that_has_lost_a_field_is_set_aside(node, stored):
+    flags, records = stored
+    opened = [path for path in records if "refused-v1" not in str(path)]
+    for path in opened:
+        lost = next(key for key in records[path] if key != "version")
+        path.write_text(json.dumps({k: v for k, v in records[path].items() if k != lost}))
+    Queried(node, *flags)
+    assert all(path.with_suffix(".json.damaged").exists() for path in opened)

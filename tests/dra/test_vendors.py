@@ -1,0 +1,104 @@
+"""Each vendor's GPUs have a driver of their own, and every GPU has every key."""
+
+import json
+import re
+
+import pytest
+
+from fakes import FIRST, SECOND
+from harness import REPO, Queried, released, until
+
+CHART = "--dra", "--dra-driver=gpu.intel.com"  # As the chart passes them.
+AMD = {"driver": "amdgpu", "vendor": 0x1002}
+
+
+def by_driver(api):
+    specs = [each["spec"] for each in api.slices() if each["spec"].get("devices")]
+    return {spec["driver"]: [device["name"] for device in spec["devices"]] for spec in specs}
+
+
+@pytest.mark.parametrize("selects", ["--auto", "one resource"])
+def test_a_vendors_name_has_only_that_vendors_gpus(node, api, selects):
+    node.tree.plug(), node.tree.plug(**AMD)
+    config = node.configure("resources: {name: a.b/c, drm: }")
+    flags = ["--auto"] if selects == "--auto" else ["--config", config]
+    queried = Queried(node, *CHART, *flags, *api.flags)
+    assert by_driver(api) == {"gpu.intel.com": [FIRST], "gpu.amd.com": [SECOND]}
+    assert set(queried.metric("kubelet_listening")) == {1}
+
+    claim = api.allocate("both", FIRST, SECOND)
+    allocation = api.objects["namespaces/team/resourceclaims/both"]["status"]["allocation"]
+    allocation["devices"]["results"][1]["driver"] = "gpu.amd.com"
+    for driver in by_driver(api):
+        assert len(node.kubelet.wait_for_driver(driver).prepare(claim)[claim.uid].devices) == 1
+    specs = "".join(each.read_text() for each in node.tree.root.glob("cdi/*.json"))
+    assert len(set(re.findall(r"FASTDP_SHARE_\w+", specs))) == 2
+    assert [len(each["claims"]) for each in queried.json("devices")] == [1, 1]
+
+
+def test_a_name_of_the_operators_own_has_every_gpu(node, api):
+    node.tree.plug(), node.tree.plug(**AMD)
+    Queried(node, "--dra", "--dra-driver=example.com", "--auto", *api.flags)
+    assert by_driver(api) == {"example.com": [FIRST, SECOND]}
+
+
+@pytest.mark.parametrize("has_intel", [True, False])
+def test_a_claim_of_the_last_release_keeps_its_gpu_until_its_pod_ends(node, api, nvidia, has_intel):
+    if has_intel:
+        node.tree.plug()
+    held, free = (nvidia.plug().uuid.lower() for _ in range(2))
+    flags = *CHART, "--auto", "--pass-device-specs", *api.flags
+    old = node.spawn([*released(), *node.flags(), *flags])
+    claim = api.allocate("old", held)
+    first = node.kubelet.wait_for_driver("gpu.intel.com").prepare(claim)[claim.uid]
+    (spec,) = node.tree.root.glob("cdi/*.json")
+    before = json.loads(spec.read_text())
+
+    new = Queried(node, *flags)
+    assert "gpu.nvidia.com" not in by_driver(api)
+    old.stop()
+    intel = {"gpu.intel.com": [FIRST]} if has_intel else {}
+    until(lambda: by_driver(api) == {**intel, "gpu.nvidia.com": [free]})
+    new.daemon.wait_for_log("gpu.intel.com: registered")
+    until(lambda: len(node.kubelet.drivers("gpu.intel.com")) == 1)
+    driver = node.kubelet.wait_for_driver("gpu.intel.com")
+    spec.unlink()
+    assert driver.prepare(claim)[claim.uid] == first
+    assert json.loads(spec.read_text()) == before
+    assert not driver.unprepare(claim)[claim.uid].error
+    until(lambda: by_driver(api) == {**intel, "gpu.nvidia.com": [held, free]})
+
+
+def test_every_gpu_has_every_key_that_the_manual_lists(node, api, nvidia):
+    node.tree.plug(), node.tree.plug(**AMD), node.tree.plug("soc.gpu", vendor=None, driver="v3d")
+    node.tree.bind_pci("0000:20:00.0", group=1), nvidia.plug()
+    kinds = ", ".join(f"{{name: a.b/{kind}, {kind}: }}" for kind in ("drm", "nvidia", "vfio"))
+    Queried(node, "--dra", "--config", node.configure(f"resources: [{kinds}]"), *api.flags)
+    table = (REPO / "docs/dra.md").read_text().partition("| Attribute |")[2].partition("\n\n")[0]
+    rows = (row.split("|")[1] for row in table.splitlines()[2:])
+    listed = {key for row in rows for key in re.findall(r"`(\w+)`", row)}
+    devices = api.devices().values()
+    assert len(devices) == 5
+    for device in devices:
+        assert {key for key in device["attributes"] if "/" not in key} == listed
+        assert device["capacity"].keys() == {"memory", "millicores"}
+
+
+def test_the_memory_that_the_operator_states_wins(node, api):
+    apu = node.tree.plug(**AMD)
+    (apu.sysfs / "mem_info_vram_total").write_text(f"{512 << 20}\n")
+    config = node.configure("resources: {name: amd.com/gpu, drm: , memory: 96Gi}")
+    Queried(node, "--dra", "--config", config, *api.flags)
+    assert api.devices()[FIRST]["capacity"]["memory"] == {"value": "96Gi"}
+
+
+def test_there_is_no_pcie_root_where_kubernetes_defines_none(node, api, nvidia):
+    hyper_v = "LNXSYSTM:00/LNXSYBUS:00/ACPI0004:00/VMBUS:00/47505500-0001/pci0001:00"
+    node.tree.plug("0001:00:00.0", parents=[hyper_v])
+    node.tree.plug(), nvidia.plug(bridge=f"../{hyper_v}")
+    Queried(node, "--dra", "--auto", *api.flags)
+    key = "resource.kubernetes.io/pcieRoot"
+    roots = {
+        name: d["attributes"][key] for name, d in api.devices().items() if key in d["attributes"]
+    }
+    assert (len(api.devices()), roots) == (3, {FIRST: {"string": "pci0000:00"}})
