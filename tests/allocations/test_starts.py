@@ -1,6 +1,7 @@
 """A container starts on a GPU that is its to use, or not at all."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -83,13 +84,32 @@ def test_not_on_a_cordoned_gpu_unless_it_was_there_before(node, kubelet, gpus, f
     assert run("cordon", B, *node.flags()).returncode == 0
     assert (refusal(kubelet, "job"), refusal(kubelet, "other")) == ("", "")
     swap(node, gpus)
-    until(lambda: "card0 is another GPU now, which is cordoned" in refusal(kubelet, "job"))
+    until(lambda: "card0 may be another GPU now, and is cordoned" in refusal(kubelet, "job"))
     daemon.stop(), node.start(*flags).wait_for_log("is listening")
-    assert "is another GPU now" in refusal(kubelet, "job")
+    assert "may be another GPU now" in refusal(kubelet, "job")
 
     assert refusal(kubelet, "other") == ""  # It is at home on A from here on.
     assert run("cordon", A, *node.flags()).returncode == 0
     assert refusal(kubelet, "other") == ""
+
+
+def test_not_on_a_cordoned_gpu_that_it_is_not_known_to_have_had(node, kubelet, gpus):
+    daemon = node.start()
+    hold(node, "job", I915, "card0-0")
+    daemon.stop(), shutil.rmtree(node.tree.root / "state/allocations-v1")
+    swap(node, gpus), node.touch(f"/state/cordon-v1/{B}")
+    node.start().wait_for_log("is listening")
+    assert "may be another GPU now" in refusal(kubelet, "job")
+
+
+def test_not_on_a_gpu_that_a_claim_has_followed_to_its_numbers(node, kubelet, api, gpus):
+    daemon = node.start("--dra", *api.flags)
+    kubelet.wait_for_driver("gpu.intel.com")
+    kubelet.run_claim("claimant", api.allocate("c", SECOND))
+    daemon.stop(), node.start(*api.flags)
+    hold(node, "job", I915, "card0-0")
+    swap(node, gpus)
+    until(lambda: "card0 is another pod's GPU now" in refusal(kubelet, "job"))
 
 
 def test_not_with_the_render_node_of_another_pods_gpu(node, kubelet, gpus):

@@ -72,11 +72,10 @@ def _path_leads_elsewhere(allocation: Allocation, snapshot: Snapshot) -> str | N
 
 
 def _taken(allocation: Allocation, snapshot: Snapshot) -> str | None:
-    """A GPU that was out of a holder's reach is offered again, and its numbers may then return."""
-    current, terms = snapshot.placement.by_naming, allocation.terms
-    others = (each for each in snapshot.allocations.get(terms.key, ()) if each.part)
-    if terms.naming not in current and any(each.terms.naming in current for each in others):
-        return f"{terms.device} has gone to another pod"
+    """A claim follows its GPU to any numbers, and so may come to those of an earlier reply."""
+    others = snapshot.allocations.get(allocation.terms.key, ())
+    if any(each.terms.is_dra and each.part for each in others):
+        return f"{allocation.terms.device} is another pod's GPU now"
     return None
 
 
@@ -85,5 +84,5 @@ def _moved_to_a_cordon(allocation: Allocation, snapshot: Snapshot) -> str | None
     terms, origin = allocation.terms, allocation.origin
     cordons = [each for each in snapshot.faults.get(terms.key, ()) if each.check == "cordon"]
     if cordons and origin and origin.parts != terms.parts:
-        return f"{terms.device} is another GPU now, which is {cordons[0].reason}"
+        return f"{terms.device} may be another GPU now, and is {cordons[0].reason}"
     return None

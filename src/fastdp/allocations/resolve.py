@@ -91,7 +91,8 @@ class Resolver:
             terms = self._terms(holder, entry, self._siblings(holder, entry, own))
             if entry.kind.is_hardware and terms.nodes:
                 terms = terms._replace(nodes=terms.nodes | strays)
-            yield Allocation(holder, terms, tuple(sorted(own)), _is_signed(holder))
+            unknown = Origin(frozenset(), self._boot_id)  # Cards may have swapped since the reply.
+            yield Allocation(holder, terms, tuple(sorted(own)), _is_signed(holder), unknown)
 
     def _by_ids(self, holder: Holder, ids: Set[str]) -> dict[str, Set[str]]:
         """The IDs that name each unit, by its key. The holder's own resource has the first pick."""

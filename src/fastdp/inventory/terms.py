@@ -117,7 +117,7 @@ class Holder(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where a holder's container last started, or else what it was given."""
+    """Where a holder's container last started, or else what it was given. No parts if unknown."""
 
     parts: frozenset[Part]
     boot_id: str

@@ -47,7 +47,7 @@ def test_a_container_does_not_restart_on_a_cordoned_card_that_took_its_numbers(c
     cluster.in_plugin("fastdp", "cordon", other.address)
     swap(cluster, gpus)
     cluster.kill("pod")
-    cluster.until(lambda: "is another GPU now" in str(main(cluster, "pod")["state"]))
+    cluster.until(lambda: "may be another GPU now" in str(main(cluster, "pod")["state"]))
     cluster.in_plugin("fastdp", "uncordon", other.address)
     cluster.until(lambda: has_restarted(cluster, "pod"))
     assert other.address in cluster.sh("pod", "ls /dev/dri/by-path")
