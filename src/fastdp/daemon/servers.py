@@ -49,13 +49,16 @@ class Servers:
         self._servers = {**self._servers, **new}
         return wanted
 
-    def sync(self) -> None:
+    def sync(self) -> float | None:
+        """Returns when to call it again, if a server may become needless with no new snapshot."""
         wanted, earlier = self.make(), self._servers
         self._servers = {name: earlier[name] for name in wanted}
         for server in self._servers.values():
             server.open()
         for name in earlier.keys() - self._servers.keys():
             earlier[name].close()
+        snapshot = self._snapshot()
+        return 1.0 if {*wanted} - {*snapshot.lists, *snapshot.drivers, *self._lasting} else None
 
     def is_listening(self, plugin: str) -> bool:
         return bool((server := self._servers.get(plugin)) and server.is_listening())

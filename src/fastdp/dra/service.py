@@ -87,9 +87,11 @@ class DraPlugin:
         reply = pb.NodeUnprepareResourcesResponse()
         for asked in request.claims:
             answer = reply.claims.get_or_create(asked.uid)
+            # A driver that closed with its last claim would lose this reply, and get no retry.
+            self.asked_for.add(asked.uid)
             try:
                 self._in_time(partial(self._preparer.unprepare, asked.uid), context)
-                self.asked_for.discard(asked.uid)
+                context.add_callback(partial(self.asked_for.discard, asked.uid))
             except Error as error:
                 answer.error = _failure("unprepare", asked, error)
         return reply
