@@ -12,6 +12,7 @@ from measure import (
     empty_rpc,
     serve,
     time_to_list,
+    timed,
 )
 
 
@@ -28,6 +29,15 @@ def test_node_returned(node, bench, count):
         f"GPU returned -> list, {count} GPUs / RPC",
         bench.compare(restore, empty_rpc(node)),
         at_most=2.5,
+    )
+
+
+def test_container_start(node, bench):
+    serve(node, "--bypath=links")
+    node.kubelet.allocate(I915, ["card3-0"])
+    check = timed(node.kubelet._client(I915).pre_start, ["card3-0"])
+    bench.ratio(
+        "check of a container's start / RPC", bench.compare(check, empty_rpc(node)), at_most=3
     )
 
 

@@ -8,11 +8,21 @@ import os
 from collections.abc import Sequence
 
 from fastdp.inventory.kind import Item
+from fastdp.inventory.placement import Placement
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import Allocation, Holder, parts_of
 from fastdp.inventory.unit import Unit
 from fastdp.model import is_lost
 from fastdp.parsing.names import cdi_class
+
+
+def is_checked(plugin: str, placement: Placement) -> bool:
+    """No container starts while we are away, so this is only for what is or may be a GPU."""
+    for resource in placement.plugins.get(plugin, ()):
+        kind, items = placement.resources[resource], placement.of_plugin(plugin)
+        is_on_gpus = kind.sits_on and (not items or any(item.unit.on for item in items))
+        return bool(kind.is_hardware or is_on_gpus or resource.pre_start)
+    return True  # It is served only for its holders.
 
 
 def objection(held: Sequence[Allocation], snapshot: Snapshot) -> str | None:

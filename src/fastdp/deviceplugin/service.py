@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import grpc
 
+from fastdp.allocations import replay
 from fastdp.allocations.gate import Refused
 from fastdp.allocations.state import NodeState
 from fastdp.api import deviceplugin_pb2 as pb
@@ -45,7 +46,7 @@ class DevicePlugin:
     ) -> pb.DevicePluginOptions:
         self._link.options_requested(context)
         return pb.DevicePluginOptions(
-            pre_start_required=self._checks_starts(),
+            pre_start_required=replay.is_checked(self._name, self._state.snapshot().placement),
             get_preferred_allocation_available=True,
         )
 
@@ -111,15 +112,6 @@ class DevicePlugin:
         listing = self._catalog_of(snapshot.lists.get(self._name, ())).listing(snapshot.faults)
         devices = pb.ListAndWatchResponse.FromString(listing).devices
         return {device.ID for device in devices if device.health == "Healthy"}
-
-    def _checks_starts(self) -> bool:
-        """No container starts while we are away, so this is only for what is or may be a GPU."""
-        placement = self._state.snapshot().placement
-        for resource in placement.plugins.get(self._name, ()):
-            kind, items = placement.resources[resource], placement.of_plugin(self._name)
-            is_on_gpus = kind.sits_on and (not items or any(item.unit.on for item in items))
-            return bool(kind.is_hardware or is_on_gpus or resource.pre_start)
-        return True  # It is served only for its holders.
 
     def _catalog_of(self, rows: Sequence[Listed]) -> Catalog:
         if (catalog := self._catalog).rows != rows:
