@@ -1,5 +1,6 @@
 """NVIDIA GPUs on the stand-in library: what is offered, and what containers get."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -350,7 +351,12 @@ def test_an_index_keeps_its_gpu_when_nvml_renumbers(node, nvidia, gpus, by):
     node.kubelet.wait_for(GPU, healthy(kept.uuid))
     node.kubelet.wait_for(first)
     nvidia.unbind(gone)
-    until(lambda: node.kubelet.allocate(GPU, [kept.uuid]).env == {VISIBLE: "0"})
+
+    def is_renumbered():
+        with contextlib.suppress(Refused):  # A reply from just before that may not start.
+            return node.kubelet.allocate(GPU, [kept.uuid]).env == {VISIBLE: "0"}
+
+    until(is_renumbered)
     node.kubelet.wait_for(first, healthy())
     assert not any(kept.uuid in name for each in node.kubelet.lists(first) for name in each.health)
 
@@ -385,5 +391,10 @@ def test_a_count_does_not_pass_to_the_next_gpu_when_one_goes(node, nvidia, gpus)
     # Once this edit shows in a reply, the count has been worked out again.
     edit = "flags: {plugin: {deviceIDStrategy: index}}"
     node.configure(SLICING.format(replicas=2, devices="1", option="") + edit)
-    until(lambda: node.kubelet.allocate(GPU, [kept.uuid]).env == {VISIBLE: "0"})
+
+    def is_renumbered():
+        with contextlib.suppress(Refused):  # A reply from just before that may not start.
+            return node.kubelet.allocate(GPU, [kept.uuid]).env == {VISIBLE: "0"}
+
+    until(is_renumbered)
     assert node.kubelet.wait_for(GPU).health == {kept.uuid: True}
