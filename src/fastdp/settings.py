@@ -61,9 +61,7 @@ class Resource:
     source: Any
     """Which devices it asks for. Its kind makes this record, and no other code reads it."""
     shares: int = 1
-    policy: str | PolicyFunction = (
-        ""  # Empty leaves the choice to its kind, which is usually `none`.
-    )
+    policy: str | PolicyFunction = ""  # Empty leaves the choice to its kind.
     memory: int | None = None  # Bytes of VRAM, in place of what the kernel says.
     extra: Extra = field(default_factory=Extra)
     on_demand: bool = False  # It is registered only once it has a device.

@@ -15,6 +15,7 @@ from pods import PodKubelet
 
 A, B = "0000:03:00.0", "0000:04:00.0"
 TWO = f"resources: [{{name: a.io/a, drm: {{addresses: '{A}'}}}}, {{name: a.io/b, drm: }}]"
+ONLY_A = f"resources: [{{name: a.io/a, drm: {{addresses: '{A}'}}}}]"
 each_way = pytest.mark.parametrize("flags", [[], ["--cdi"], ["--bypath=links"]], ids=str)
 
 
@@ -58,6 +59,13 @@ def reboot(node, change, *flags):
     node.start(*flags).wait_for_log("is listening")
 
 
+def lose_the_record(node, change, *flags):
+    """As after an update from 0.2.0, or a disk that hung."""
+    node.processes[-1].stop(), shutil.rmtree(node.tree.root / "state/allocations-v1")
+    change()
+    return node.start(*flags)
+
+
 def refusal(kubelet, pod):
     try:
         kubelet.start_container(pod)
@@ -94,12 +102,48 @@ def test_not_on_a_cordoned_gpu_unless_it_was_there_before(node, kubelet, gpus, f
 
 
 def test_not_on_a_cordoned_gpu_that_it_is_not_known_to_have_had(node, kubelet, gpus):
-    daemon = node.start()
+    node.start()
     hold(node, "job", I915, "card0-0")
-    daemon.stop(), shutil.rmtree(node.tree.root / "state/allocations-v1")
-    swap(node, gpus), node.touch(f"/state/cordon-v1/{B}")
-    node.start().wait_for_log("is listening")
+    cordon = node.touch(f"/state/cordon-v1/{B}")
+    lose_the_record(node, lambda: swap(node, gpus)).wait_for_log("is listening")
     assert "may be another GPU now" in refusal(kubelet, "job")
+    cordon.unlink()
+    until(lambda: not refusal(kubelet, "job"))
+
+
+@pytest.mark.parametrize("config", [TWO, ONLY_A], ids=["another's", "nobody's"])
+def test_without_a_record_only_on_a_gpu_of_its_resource(node, kubelet, gpus, config):
+    flags = "--config", node.configure(config)
+    node.start(*flags)
+    hold(node, "job", "a.io/a", "card0-0")
+    lose_the_record(node, lambda: swap(node, gpus), *flags).wait_for_log("a.io/a: registered")
+    assert "is not one of a.io/a" in refusal(kubelet, "job")
+
+
+@pytest.mark.parametrize("way", ["envvar", "volume-mounts"])
+@pytest.mark.parametrize("by", ["uuid", "index"])
+def test_without_a_record_on_the_mig_slice_that_its_id_names(node, kubelet, nvidia, way, by):
+    first, second = nvidia.divide(gpu := nvidia.plug(), "1g.10gb", "1g.10gb")
+    flags = "--resource", GPU, "--mig-strategy=single", "--pass-device-specs"
+    flags += f"--device-list-strategy={way}", f"--device-id-strategy={by}"
+    node.start(*flags)
+    hold(node, "job", GPU, first)
+    lose_the_record(node, lambda: None, *flags).wait_for_log("is listening")
+    kubelet.wait_for(GPU, healthy(first, second))
+    assert run("cordon", gpu.uuid, *node.flags()).returncode == 0
+    assert refusal(kubelet, "job") == ""
+
+
+def test_a_monitor_does_not_get_another_vendors_gpu(node, kubelet, gpus):
+    def change():
+        replug(node, gpus, (1, 129), (2, 130))
+        node.tree.plug("0000:09:00.0", driver="amdgpu", vendor=0x1002, card=0, render=128)
+
+    node.start("--enable-monitoring")
+    hold(node, "exporter", "gpu.intel.com/monitoring", "all")
+    assert refusal(kubelet, "exporter") == ""
+    change()
+    until(lambda: "card0 is a node of another vendor's GPU" in refusal(kubelet, "exporter"))
 
 
 def test_not_on_a_gpu_that_a_claim_has_followed_to_its_numbers(node, kubelet, api, gpus):
@@ -196,7 +240,9 @@ def test_not_on_an_iommu_group_that_is_another_device_now(node, kubelet):
     node.start("--config", config)
     hold(node, "vm", "a.io/a", "7")
     reboot(node, lambda: bind(8, 7), "--config", config)
-    until(lambda: f"its reply says {A}" in refusal(kubelet, "vm"))
+    until(lambda: "7 is no longer a node of its GPU" in refusal(kubelet, "vm"))
+    lose_the_record(node, lambda: None, "--config", config)
+    until(lambda: "its reply says something else" in refusal(kubelet, "vm"))
 
 
 def test_a_device_that_is_no_gpu_starts_without_asking_us(node, kubelet):

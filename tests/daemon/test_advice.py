@@ -63,6 +63,7 @@ def test_a_gpu_that_another_daemon_serves_is_served(node):
         ("{name: a.b/c, vfio: {exclude: 2331}}", "0x2331 in the `exclude` of a.b/c"),
         ("{name: a.b/c, drm: }\ndomain: x.y", "config.yaml:2: 'domain' has no effect"),
         ("{name: a.b/c, groups: {paths: {path: /x, readOnly: true}}}", "'readOnly' has no effect"),
+        ("{name: a.b/c, groups: {count: 0, paths: {path: /x}}}", "count 0 means 1"),
     ],
 )
 def test_a_key_or_value_that_has_no_effect(node, text, warning):
@@ -90,11 +91,27 @@ def test_a_key_or_value_that_has_no_effect(node, text, warning):
         "--resource-naming-strategy=mixed --resource=gpu.intel.com/xe",
         "--shared-dev-num=2 --device={name:\tx,groups:\t{paths:\t{path:\t/x}}} --domain=a.b",
         "--vmodule=x",
+        "--health-management=true --disable-checks=temperature",
+        "--hostname-override=x",
+        "--pass-device-specs=true --resource=nvidia.com/gpu --device-list-strategy=cdi-cri",
     ],
 )
 def test_a_flag_that_has_no_effect(flags):
     (line,) = run("check", *flags.split(" ")).stderr.splitlines()
     assert line.startswith(f"fastdp: warning: {flags.partition('=')[0]} has no effect")
+
+
+def test_a_list_that_is_given_twice_adds_up(node):
+    for device in (0x56A0, 0x56A1, 0x56A2):
+        node.tree.plug(device=device)
+    node.start("--deny-ids=0x56a0", "--deny-ids=0x56a1")
+    assert node.kubelet.wait_for("gpu.intel.com/i915").healthy == ["card2-0"]
+
+
+def test_a_gpu_that_was_served_until_the_restart(node):
+    node.tree.plug()
+    Queried(node).daemon.stop()
+    node.start("--deny-ids=0x56a0").wait_for_log("is not served")
 
 
 def test_flags_that_count_get_no_warning():

@@ -90,3 +90,19 @@ def test_a_record_that_has_lost_a_field_is_set_aside(node, stored):
         path.write_text(json.dumps({k: v for k, v in records[path].items() if k != lost}))
     Queried(node, *flags)
     assert all(path.with_suffix(".json.damaged").exists() for path in opened)
+
+
+def test_half_a_letter_in_a_name(node, stored):
+    flags, records = stored
+    for path in records:
+        path.write_text(path.read_text().replace("a.io/a", r"a.io/a\ud800"))
+    assert Queried(node, *flags).daemon.stop() == 0
+
+
+def test_a_file_in_the_place_of_each_folder(node):
+    names = "by-path-v1", "cordon-v1", "control-v1", "allocations-v1", "roster-v1", "wedged"
+    files = [node.touch(f"/state/{name}") for name in names]
+    node.tree.plug()
+    Queried(node, "--bypath=links")
+    assert node.kubelet.allocate("gpu.intel.com/i915", ["card0-0"]).mounts
+    assert all(each.with_suffix(".damaged").exists() for each in files)

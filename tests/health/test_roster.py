@@ -82,3 +82,18 @@ def test_a_new_mig_layout_misses_nothing_and_a_lost_gpu_takes_its_slices(node, n
     assert queried.metric("device_missing") == [1]
     assert run("clear", gpu.uuid, *node.flags()).returncode == 0
     assert queried.metric("device_missing") == []
+
+
+def test_a_vfio_gpu_is_missed_although_another_takes_its_group_number(node):
+    lost, kept = "0000:03:00.0", "0000:04:00.0"
+    node.tree.bind_pci(lost, group=7), node.tree.bind_pci(kept, group=8)
+    flags = "--config", node.configure("resources: [{name: a.io/a, vfio: }]")
+    Queried(node, *flags)
+    until(lambda: len(list(node.tree.root.glob("state/roster-v1/*.json"))) == 2)
+
+    def reboot():
+        devices = node.tree.root / "sys/bus/pci/devices"
+        (devices / lost).unlink(), (devices / kept / "iommu_group").unlink()
+        node.tree.bind_pci(kept, group=7)
+
+    assert restart(node, *flags, meanwhile=reboot).metric("device_missing", address=lost) == [1]

@@ -38,6 +38,10 @@ def test_a_rival_that_exits_does_not_take_our_devices_along(
     Rival(kubelet.device_plugin_path, I915, ["card0-0"]).stop()
     queried.daemon.wait_for_log("is listening", 2)
     until(lambda: is_served(kubelet))
+    if not has_pod_resources:  # Any plugin's exit looks the same then, so it is no news.
+        assert "registering again, in case" in queried.daemon.log
+        assert queried.metric("notices") == []
+        return
     assert "registering again" in run("status", *node.flags()).stdout
     assert queried.metric("notices", reason="RegistrationLost") == [1]
     until(lambda: api.events(reason="RegistrationLost"))
@@ -80,6 +84,18 @@ def test_each_round_of_a_fight_waits_longer_until_the_rival_goes():
     assert round(backoff.due_at - time.monotonic()) == 4
     backoff.kubelet_started()
     assert backoff.due_at <= time.monotonic()
+
+
+def test_a_kubelet_that_lags_is_no_rival(node, kubelet):
+    gpu, _ = node.tree.plug(), node.tree.plug()
+    queried = Queried(node, "--allocation-check-period=200ms")
+    both = kubelet.wait_for(I915).healthy
+    kubelet.healthy = lambda _: both
+    node.tree.unplug(gpu)
+    calls = kubelet.audits
+    until(lambda: kubelet.audits > calls + 3)
+    del kubelet.healthy
+    assert queried.metric("notices") == []
 
 
 def test_a_plugin_of_another_name_is_no_reason_to_register_again(node, kubelet):

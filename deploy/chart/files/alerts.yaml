@@ -8,11 +8,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.node }}: {{ $labels.reason }}"
-      # The look back bridges a restart of fastdp.
+      # The look back bridges a restart of fastdp. A GPU that is on the bus may wait for its driver.
       - alert: GpuMissing
         expr: |-
           max by (node, resource, address) (max_over_time(fastdp_device_missing[5m]))
           unless on (node, address) (fastdp_device_healthy unless on (node, address) fastdp_device_missing)
+          unless on (node, address) (fastdp_gpu_unserved unless on (node, address) fastdp_gpu_unserved offset 15m)
           and on (node) fastdp_build_info
         for: 2m
         labels: {severity: critical}

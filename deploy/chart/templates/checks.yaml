@@ -46,6 +46,9 @@
 {{- if not .Values.extraVolumeMounts }}
 {{- $flags = merge $flags (dict "state-dir" "stateDir" "device-plugin-path" "devicePluginPath" "plugin-directory" "devicePluginPath" "kubelet-dir" "kubeletDir" "cdi-dir" "cdi.dir") }}
 {{- end }}
+{{- if not (include "fastdp.samples" .) }}
+{{- $_ := set $flags "usage" "usage.enabled" }}
+{{- end }}
 {{- if eq .Values.registration "watcher" }}
 {{- $_ := set $flags "registration" "registration" }}
 {{- end }}
@@ -53,6 +56,15 @@
 {{- if regexMatch (printf " --?%s[ =]" $flag) (replace (printf "-%s=false" $flag) "" $args) }}
 {{- fail (printf "args: set the value %s instead of --%s, since the pod must change with it" $value $flag) }}
 {{- end }}
+{{- end }}
+{{- with regexFind " --?(version|help|h) " $args }}
+{{- fail (printf "args: with%sthe pod would exit at once" .) }}
+{{- end }}
+{{- if and (contains `"FASTDP_STATE_DIR"` (toJson .Values.env)) (not .Values.extraVolumeMounts) }}
+{{- fail "env: set the value stateDir instead of FASTDP_STATE_DIR, since the pod must change with it" }}
+{{- end }}
+{{- if regexMatch "[:@][^/]*$" .Values.image.repository }}
+{{- fail "image.repository: put the tag in image.tag, or the digest in image.digest" }}
 {{- end }}
 {{- $security := merge (dict) (.Values.securityContext | default dict) (omit (.Values.podSecurityContext | default dict) "runAsUser") }}
 {{- if or $security.runAsNonRoot $security.runAsUser }}

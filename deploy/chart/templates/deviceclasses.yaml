@@ -1,5 +1,5 @@
 {{- if and .Values.dra.enabled .Values.dra.createClasses }}
-{{- $driver := .Values.dra.driver }}
+{{- $driver := regexFind `-dra-driver[ =]\S+` (join " " .Values.args) | replace "=" " " | trimPrefix "-dra-driver " | default .Values.dra.driver }}
 {{- $version := "resource.k8s.io/v1" }}
 {{- range list "v1beta1" "v1beta2" "v1" }}
 {{- if $.Capabilities.APIVersions.Has (printf "resource.k8s.io/%s/DeviceClass" .) }}
@@ -12,8 +12,8 @@
 {{- $vendors := dict "gpu.intel.com" "intel" "gpu.amd.com" "amd" "gpu.nvidia.com" "nvidia" }}
 {{- $drivers := list $driver }}
 {{- range $name, $vendor := ternary (omit $vendors $driver) dict (hasKey $vendors $driver) }}
-{{- $isNamed := or (contains $vendor (join " " $.Values.args)) (and (eq $vendor "nvidia") $.Values.nvidia.enabled) }}
-{{- if or $isNamed $.Values.auto $.Values.config (regexMatch "-(auto|driver)" (join " " $.Values.args)) }}
+{{- $isNamed := or (eq $vendor "intel") (contains $vendor (join " " $.Values.args)) (and (eq $vendor "nvidia") $.Values.nvidia.enabled) }}
+{{- if or $isNamed $.Values.auto $.Values.config (regexMatch "-(auto|driver|resource.naming)" (join " " $.Values.args)) }}
 {{- $drivers = append $drivers $name }}
 {{- end }}
 {{- end }}
@@ -36,8 +36,15 @@
 {{- $driver = $other }}
 {{- end }}
 {{- end }}
-{{- $driver = $class.driver | default $driver }}
 {{- $selector := $class.selector }}
+{{- $read := regexFind `gpu\.(intel|amd|nvidia)\.com` (regexFind `device\.(attributes|capacity)\[.gpu\.[a-z]+\.com` ($selector | default "")) }}
+{{- if and $read (hasKey $vendors $driver) (eq $driver (first $drivers)) }}
+{{- $driver = $read }}
+{{- end }}
+{{- $driver = $class.driver | default $driver }}
+{{- if and $read (ne $read $driver) }}
+{{- fail (printf "dra.classes.%s: its selector reads %s, but its devices are those of %s" $name $read $driver) }}
+{{- end }}
 {{- if and (not $selector) (eq $name $driver) }}
 {{- $selector = printf "device.attributes[%q].type in ['gpu', 'vf']" $driver }}
 {{- else if and (not $selector) $class.extendedResourceName }}

@@ -2,9 +2,11 @@
 {{- $files := include "fastdp.files" . | fromJson }}
 {{- $text := toJson (list .Values.args .Values.env $files) }}
 {{- $canRun := and (ne (toString (.Values.preflight).enabled) "false") (lt (len $text) 200000) }}
-{{- range .Values.extraVolumeMounts }}
-{{- /* The hook may run on a node that lacks that volume. */}}
-{{- $canRun = and $canRun (not (contains .mountPath $text)) }}
+{{- /* The hook lacks the pod's variables and volumes, since it may run on any node. */}}
+{{- $lacking := list "$(" "/host/" .Values.stateDir .Values.kubeletDir .Values.cdi.dir }}
+{{- range .Values.extraVolumeMounts }}{{ $lacking = append $lacking .mountPath }}{{ end }}
+{{- range $lacking }}
+{{- $canRun = and $canRun (not (contains . $text)) }}
 {{- end }}
 {{- if and $canRun (or .Values.args .Values.env $files) }}
 apiVersion: batch/v1

@@ -21,7 +21,7 @@ def is_checked(plugin: str, placement: Placement) -> bool:
     for resource in placement.plugins.get(plugin, ()):
         kind, items = placement.resources[resource], placement.of_plugin(plugin)
         is_on_gpus = kind.sits_on and (not items or any(item.unit.on for item in items))
-        return bool(kind.is_hardware or is_on_gpus or resource.pre_start)
+        return bool(kind.is_hardware or kind.monitors or is_on_gpus or resource.pre_start)
     return True  # It is served only for its holders.
 
 
@@ -33,12 +33,12 @@ def objection(held: Sequence[Allocation], snapshot: Snapshot) -> str | None:
     for each in held:
         terms, unit = each.terms, units[each.terms.key]
         if terms.kind not in scanned:
-            reason = _path_leads_elsewhere(each, snapshot)
+            reason = _path_leads_elsewhere(each, snapshot) or _monitors_a_stranger(each, snapshot)
         elif not unit:
             reason = f"{terms.device} is gone"
         else:
             reason = _renumbered(each, unit, own_nodes, snapshot) or _taken(each, snapshot)
-        if reason := reason or _moved_to_a_cordon(each, snapshot):
+        if reason := reason or _moved(each, snapshot):
             return reason
     return None
 
@@ -81,6 +81,14 @@ def _path_leads_elsewhere(allocation: Allocation, snapshot: Snapshot) -> str | N
     return None
 
 
+def _monitors_a_stranger(allocation: Allocation, snapshot: Snapshot) -> str | None:
+    entry, gpus = snapshot.placement.by_key.get(allocation.terms.key), snapshot.placement.by_node
+    for node in sorted(allocation.holder.mentions & gpus.keys()):
+        if entry and entry.kind.monitors not in (None, gpus[node].hardware.vendor):
+            return f"{os.path.basename(node)} is a node of another vendor's GPU now"
+    return None
+
+
 def _taken(allocation: Allocation, snapshot: Snapshot) -> str | None:
     """A claim follows its GPU to any numbers, and so may come to those of an earlier reply."""
     others = snapshot.allocations.get(allocation.terms.key, ())
@@ -89,10 +97,13 @@ def _taken(allocation: Allocation, snapshot: Snapshot) -> str | None:
     return None
 
 
-def _moved_to_a_cordon(allocation: Allocation, snapshot: Snapshot) -> str | None:
+def _moved(allocation: Allocation, snapshot: Snapshot) -> str | None:
     """A cordon spares the pods that had the GPU, and not those that would come to it now."""
     terms, origin = allocation.terms, allocation.origin
-    cordons = [each for each in snapshot.faults.get(terms.key, ()) if each.check == "cordon"]
-    if cordons and origin and origin.parts != terms.parts:
-        return f"{terms.device} may be another GPU now, and is {cordons[0].reason}"
+    if not origin or origin.parts == terms.parts:
+        return None
+    for cordon in (each for each in snapshot.faults.get(terms.key, ()) if each.check == "cordon"):
+        return f"{terms.device} may be another GPU now, and is {cordon.reason}"
+    if not origin.parts:
+        return f"{terms.device} may be another GPU now, and is not one of {terms.plugin}"
     return None

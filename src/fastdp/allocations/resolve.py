@@ -12,7 +12,7 @@ from functools import cache
 
 from fastdp.allocations.reading import Reading
 from fastdp.inventory.kind import Item
-from fastdp.inventory.placement import Entry, Placement
+from fastdp.inventory.placement import Entry, Placement, reached_by
 from fastdp.inventory.terms import Allocation, Holder, Origin, Terms, is_driver, naming, parts_of
 
 _SHARE_NUMBER = re.compile(r"(-|::)\d{1,7}$")
@@ -32,9 +32,15 @@ def follow(terms: Terms, placement: Placement) -> Terms:
 
 class Resolver:
     def __init__(
-        self, placement: Placement, reading: Reading, ours: Set[str], boot_id: str
+        self,
+        placement: Placement,
+        reading: Reading,
+        ours: Set[str],
+        cordons: Set[str],
+        boot_id: str,
     ) -> None:
         """`ours` has the names that fastdp serves or has served."""
+        self._cordons = cordons
         self._placement, self._ours, self._boot_id = placement, ours, boot_id
         self._lists, self._resized = reading.lists, reading.resized
         self._listed = cache(self._find_listed)
@@ -59,12 +65,20 @@ class Resolver:
                 if holder.key in self._resized:
                     terms = terms._replace(naming="", shares=len(each.ids))
                 origin = each.origin or Origin(each.terms.parts, self._boot_id)
+                if not origin.parts and self._is_open_to(terms):
+                    origin = origin._replace(parts=terms.parts)
                 yield Allocation(holder, terms, each.ids, is_ours, None if terms.is_dra else origin)
 
     def terms_of_list(self, resource: str) -> list[Terms]:
         """What the kubelet's list of a resource stands for, whoever sent it."""
         listed = self._listed(resource).items()
         return [self._terms(Holder("", resource, ()), self._entry(key), ids) for key, ids in listed]
+
+    def _is_open_to(self, terms: Terms) -> bool:
+        """Whether any pod of the resource could be given that device now."""
+        entry = self._placement.by_key.get(terms.key)
+        is_its = isinstance(entry, Item) and entry.terms.plugin == terms.plugin
+        return bool(entry and is_its and self._cordons.isdisjoint(reached_by(entry.unit)))
 
     def _first_seen(
         self, holder: Holder, ids: Set[str], granted: Mapping[tuple[str, str], Terms]
@@ -84,15 +98,17 @@ class Resolver:
             return  # Every plan meets other plugins' pods again, so this spares it the search.
         found = self._by_ids(holder, ids) or self._by_reply(holder, ids)
         # Since the reply was made, its nodes may have passed to GPUs that its IDs do not name.
-        named = {node for key in found for node in self._entry(key).unit.nodes}
+        named = {node for key in found for node in self._entry(key).unit.paths()}
         strays = (holder.mentions & self._placement.by_node.keys()) - named
         for key, own in found.items():
             entry = self._entry(key)
             terms = self._terms(holder, entry, self._siblings(holder, entry, own))
             if entry.kind.is_hardware and terms.nodes:
                 terms = terms._replace(nodes=terms.nodes | strays)
-            unknown = Origin(frozenset(), self._boot_id)  # Cards may have swapped since the reply.
-            yield Allocation(holder, terms, tuple(sorted(own)), _is_signed(holder), unknown)
+            if terms.handle and holder.mentions.isdisjoint((terms.handle, key)):
+                terms = terms._replace(handle="something else")
+            origin = Origin(terms.parts if _names(holder, entry) else frozenset(), self._boot_id)
+            yield Allocation(holder, terms, tuple(sorted(own)), _is_signed(holder), origin)
 
     def _by_ids(self, holder: Holder, ids: Set[str]) -> dict[str, Set[str]]:
         """The IDs that name each unit, by its key. The holder's own resource has the first pick."""
@@ -162,6 +178,13 @@ class Resolver:
 
     def _entry(self, key: str) -> Entry:
         return self._placement.by_key[key]
+
+
+def _names(holder: Holder, entry: Entry) -> bool:
+    """Whether its IDs or reply show that it was given this device, and not just these numbers."""
+    lasting = list(filter(None, (entry.unit.key, entry.unit.address)))
+    words = *holder.ids, *holder.mentions
+    return not entry.kind.is_hardware or any(name in word for name in lasting for word in words)
 
 
 def _is_signed(holder: Holder) -> bool:

@@ -12,6 +12,7 @@ from fastdp.config.flagset import (
     OptionalFlag,
     OptionalSwitch,
     RepeatedFlag,
+    SetFlag,
     Switch,
 )
 from fastdp.model import Error
@@ -88,8 +89,8 @@ class Flags(FlagSet):
     config = Flag("FILE", "resources in YAML or JSON; edits apply live", _optional_path)
     device = RepeatedFlag("YAML", "device nodes by path or USB ID", str)
     domain = OptionalFlag("NAME", "of --device resources", _domain, settings.DOMAIN)
-    allow_ids = Flag("IDS", "offer only these PCI device IDs", _id_list)
-    deny_ids = Flag("IDS", "offer all but these", _id_list)
+    allow_ids = SetFlag("IDS", "offer only these PCI device IDs", _id_list)
+    deny_ids = SetFlag("IDS", "offer all but these", _id_list)
     auto = Switch("also serve every Intel, AMD and NVIDIA GPU and NPU that is found")
     enable_monitoring = Switch("add a resource that gives every Intel GPU at once")
     monitoring_mode = Flag(
@@ -132,7 +133,7 @@ class Flags(FlagSet):
     dra_evict = Switch("evict the pods of an unhealthy GPU")
 
     _enforce = Heading("Enforcing shares")
-    enforce = Flag("LIST", ",".join(settings.MEANS), _means)
+    enforce = SetFlag("LIST", ",".join(settings.MEANS), _means)
     enforce_grace = Flag("TIME", "from a warning to the eviction", _seconds(0.1), "30s")
 
     _health = Heading("Health")
@@ -140,7 +141,7 @@ class Flags(FlagSet):
     health_hold_down = Flag(
         "TIME", "how long a polled fault must be gone to clear", values.seconds, "15s"
     )
-    disable_checks = Flag("LIST", ",".join(settings.CHECKS + settings.NVIDIA_CHECKS), _checks)
+    disable_checks = SetFlag("LIST", ",".join(settings.CHECKS + settings.NVIDIA_CHECKS), _checks)
     health_management = Switch("check temperatures too")
     temp_limit = OptionalFlag("C", "for every sensor", values.number, str(settings.TEMP_LIMIT))
     gpu_temp_limit = OptionalFlag("C", "for the GPU's own", values.number, str(settings.TEMP_LIMIT))

@@ -74,6 +74,16 @@ class RepeatedFlag(_Declaration[T]):
         return [self.parse(text) for text in given.raw[self.name].value or ()]
 
 
+class SetFlag(_Declaration[frozenset[T]]):
+    """A list on one line. If it is given again, the lists add up."""
+
+    def define(self, values: flags.FlagValues) -> None:
+        flags.DEFINE_multi_string(self.name, [], self.help, flag_values=values)
+
+    def __get__(self, given: "FlagSet", _owner: type) -> frozenset[T]:
+        return self.parse(",".join(given.raw[self.name].value))
+
+
 class Switch(_Declaration[bool]):
     def __init__(self, help: str, short_name: str | None = None) -> None:
         super().__init__("", help, bool)

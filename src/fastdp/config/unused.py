@@ -19,7 +19,11 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
     conditions = {  # For each group of flags: whether they count, and why not.
         "temp-limit gpu-temp-limit memory-temp-limit": (
             "temperature" not in config.health.disabled,
-            "without --health-management",
+            "while temperatures are not checked: see --health-management",
+        ),
+        "health-management": (
+            "temperature" not in config.health.disabled,
+            "with its check disabled",
         ),
         "enforce-grace": (evicts, "without --enforce evict"),
         "sample-period": (given.usage or evicts, "without --usage or --enforce evict"),
@@ -27,7 +31,12 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
         "monitoring-mode": (given.enable_monitoring, "without --enable-monitoring"),
         "domain": (given.device or config.file, "without --device or --config"),
         "resource-naming-strategy": (serves_amd, f"without the resource {AMD_RESOURCE}"),
-        "kubeconfig": (uses_api, "without a feature that uses the API server"),
+        "kubeconfig hostname-override": (uses_api, "without a feature that uses the API server"),
+        "enable-monitoring": (has("drm"), "without a resource of Intel GPUs"),
+        "pass-device-specs": (
+            any("cdi-" not in each for each in given.device_list_strategy or [""]),
+            "with only cdi- list strategies",
+        ),
         "allocation-policy cdi": (uses_plugins, "under --dra"),
         "shared-dev-num": (has("drm", "nvidia", "dummy"), "without a GPU or dummy resource"),
         "allow-ids deny-ids": (has("drm", "nvidia"), "without a GPU resource"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from fastdp.daemon.unserved import unserved
 from fastdp.health.notices import Notice, Notices
+from fastdp.health.roster import Roster
 from fastdp.inventory.missing import missing_devices
 from fastdp.inventory.placement import Placement
 from fastdp.inventory.snapshot import Snapshot
@@ -18,14 +19,19 @@ _PERIOD = 300.0  # A driver that is bound to something else brings no change of 
 
 
 class Advisor:
-    def __init__(self, config: Config, snapshot: Callable[[], Snapshot], notices: Notices) -> None:
+    def __init__(
+        self, config: Config, snapshot: Callable[[], Snapshot], notices: Notices, roster: Roster
+    ) -> None:
         self._config, self._snapshot, self._notices = config, snapshot, notices
+        self._roster = roster
         self._logged: set[tuple[int, str]] = set()
         self._seen: object = None
         self.worker = Periodic("explain what is not served", self._advise, _PERIOD, _SETTLE)
+        roster.subscribe(self.worker.wake)
 
     def note(self, snapshot: Snapshot) -> None:
-        if (seen := (snapshot.placement, snapshot.causes.get("cordon"))) != self._seen:
+        seen = snapshot.placement, snapshot.causes.get("cordon"), snapshot.reservations.keys()
+        if seen != self._seen:
             self._seen = seen
             self.worker.wake()
 
@@ -38,6 +44,9 @@ class Advisor:
             log.log(level, "%s", line)
         self._logged = lines
         cordons = snapshot.causes.get("cordon", {}).keys() - snapshot.placement.reach.keys()
+        cordons -= {
+            name for gpu in self._roster.missing(snapshot) for name in (gpu.key, gpu.address)
+        }
         texts = [
             *warnings(config, snapshot.placement),
             *(f"the cordon file for {name} matches no device" for name in sorted(cordons)),

@@ -13,6 +13,7 @@ from fastdp.runtime.periodic import Periodic
 from fastdp.settings import Config
 
 _ALERT = 10.0  # Seconds of frequent looks after another plugin's socket came or went.
+_LAG = 5.0  # The kubelet writes its checkpoint between two lists, perhaps to a slow disk.
 _ALERT_PERIOD, _SHARED_PERIOD = 0.5, 5.0  # A plugin that is killed causes no event.
 
 
@@ -29,8 +30,9 @@ class Auditor:
         allocatable, audits = None, self._audits()
         with contextlib.suppress(Error):
             allocatable = podresources.allocatable(self._kubelet.root) if audits else None
-        waits = [audit.check(allocatable) for audit in audits]
-        if monotonic() < self._alert_until:
+        is_alert = monotonic() < self._alert_until
+        waits = [each.check(allocatable, _ALERT_PERIOD if is_alert else _LAG) for each in audits]
+        if is_alert:
             waits.append(_ALERT_PERIOD)
         elif any(map(is_stranger, list_folder(self._kubelet.device_plugin_path))):
             waits.append(_SHARED_PERIOD)

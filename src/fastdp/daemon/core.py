@@ -38,6 +38,7 @@ class Core:
         self.reader = Periodic("find out who holds what", self._read, config.check_period, _BATCH)
         record = AllocationFiles(config.state_dir, self.writer)
         with unwatched():
+            statefile.check_folders(config.state_dir)
             remembered = record.load(until=time.monotonic() + SETTLE)
         self.reconciler = reconciler = Reconciler(
             config.host, remembered, self.counters, on_grant=self.reader.wake
@@ -77,7 +78,11 @@ class Core:
 
     def _read(self) -> float | None:
         self.records.refresh(insist=bool(self._waiting))
-        return _POLL if self.snapshot().waits_for_pods() else None
+        snapshot = self.snapshot()
+        if snapshot.waits_for_pods():
+            return _POLL
+        # Only the records have a container's reply, so they should soon replace each grant.
+        return None if all(each.is_recorded for each in snapshot.every_allocation()) else SETTLE
 
     def _hurry(self, snapshot: Snapshot) -> None:
         earlier, self._waiting = self._waiting, snapshot.waits_for_pods()

@@ -57,7 +57,7 @@ class _Daemon:
         else:
             self._apply(core.config.resources)
         servers = Periodic("serve the kubelet", core.servers.sync, 3600)
-        advisor = Advisor(core.config, core.snapshot, core.notices)
+        advisor = Advisor(core.config, core.snapshot, core.notices, core.roster)
         workers: dict[str, Worker] = {"records": core.reader, "servers": servers}
         workers |= {"advice": advisor.worker, "audit": self._auditor.worker}
         core.reconciler.follow(servers.wake)

@@ -48,7 +48,8 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
     reading, grants = observed.reading, observed.grants
     ours = {*placement.by_resource, *(terms.plugin for terms in earlier.reservations)}
     ours.update(name for name in reading.lists or () if slug(name) in reading.peers.serving)
-    resolver = Resolver(placement, reading, ours, observed.boot_id)
+    cordons = observed.causes.get("cordon", {}).keys()
+    resolver = Resolver(placement, reading, ours, cordons, observed.boot_id)
     holders = holders_of(reading, observed.claims)
     allocations = [*resolver.resolve(holders, earlier.every_allocation(), grants), *grants]
     reservations = _reserve(observed, earlier.reservations, placement, resolver, ours)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fastdp.host import Host, pci
 from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import Unserved
+from fastdp.model import Unserved, is_lost
 from fastdp.parsing.values import AMD, INTEL, NVIDIA
 
 _DRIVERS = {INTEL: "i915 or xe", AMD: "amdgpu", NVIDIA: "nvidia"}
@@ -20,7 +20,8 @@ _RESOURCES = {  # The usual resource of each driver, and the kind that finds its
 def unserved(snapshot: Snapshot, host: Host) -> Iterator[Unserved]:
     """It reads only values that the kernel has cached."""
     placement, served = snapshot.placement, _served(snapshot)
-    skipped = [entry for entry in placement.entries if isinstance(entry, Skipped)]
+    there = (e for e in placement.entries if not is_lost(snapshot.faults.get(e.unit.key, ())))
+    skipped = [entry for entry in there if isinstance(entry, Skipped)]
     cards = (entry.unit.hardware for entry in skipped if entry.unit.hardware.is_gpu)
     gpus = {card.address: (card.vendor, card.driver) for card in cards if card.address}
     gpus |= {each.address: (each.vendor, each.driver) for each in pci.gpus(host.sys) if each.is_gpu}
@@ -35,7 +36,8 @@ def unserved(snapshot: Snapshot, host: Host) -> Iterator[Unserved]:
 
 def _served(snapshot: Snapshot) -> set[str]:
     """The addresses and nodes of all that is offered, here or by another daemon."""
-    names = {part.name for terms in snapshot.reservations for part in terms.parts}
+    elsewhere = (terms for terms, each in snapshot.reservations.items() if each.is_elsewhere)
+    names = {part.name for terms in elsewhere for part in terms.parts}
     for item in snapshot.placement.items:
         unit = item.unit
         names.update(unit.on, unit.hardware.aliases, [unit.address or unit.key], unit.paths())

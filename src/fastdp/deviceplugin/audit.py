@@ -4,19 +4,28 @@ A kubelet gives a name to whichever plugin registered it last, and tells the ear
 """
 
 import errno
+import logging
 import os
 from collections.abc import Callable, Mapping, Set
 from time import monotonic
+from typing import NamedTuple
 
 from fastdp.allocations.state import NodeState
 from fastdp.health.notices import Notice
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.sockets import try_connect
 
-_CONFIRM = 0.25  # Seconds between two looks that must agree, since a list may be on its way.
+log = logging.getLogger(__name__)
+
+_UNVERIFIED = "another plugin came and went, and may have had this name"
 _NOTICE_LASTS = 3600.0
 # The most seconds between two registrations, while a rival has the name and after it has gone.
 _CONTESTED, _ABANDONED = 60.0, 4.0
+
+
+class _Tally(NamedTuple):
+    holders: set[str]
+    grants: int
 
 
 class Audit:
@@ -26,12 +35,13 @@ class Audit:
         self._name, self._endpoint, self._healthy, self._state = name, endpoint, healthy, state
         self._mismatch: tuple[object, float] | None = None  # What differed, and since when.
         self._unverified = False  # Another plugin went while there was no telling what that did.
-        self._alone: tuple[set[str], int] | None = (
-            None  # Holders and grants before a stranger came.
-        )
+        self._alone: _Tally | None = None  # As it was before another plugin came.
 
-    def check(self, allocatable: Mapping[str, Set[str]] | None) -> float | None:
-        """Takes the kubelet's healthy IDs, if it says. Returns the seconds until it wants more."""
+    def check(self, allocatable: Mapping[str, Set[str]] | None, patience: float) -> float | None:
+        """Takes the kubelet's healthy IDs, if it says. Returns the seconds until it wants more.
+
+        A difference must last for `patience` seconds, since our list may be on its way.
+        """
         if not self._endpoint.should_have_devices:
             self._mismatch, self._unverified, self._alone = None, False, None
             return None
@@ -40,7 +50,8 @@ class Audit:
         self._unverified |= bool(gone) and not (ours and allocatable is not None)
         if self._unverified and ours:
             self._unverified = False
-            self._doubt("another plugin came and went, and may have had this name", _ABANDONED)
+            log.info("%s: %s; registering again, in case", self._name, _UNVERIFIED)
+            self._endpoint.doubt(_UNVERIFIED, _ABANDONED)
         if self._was_bypassed():
             self._doubt("the kubelet gives out our IDs through another plugin", _CONTESTED)
         if allocatable is None or (theirs := allocatable.get(self._name, set())) == ours:
@@ -49,8 +60,8 @@ class Audit:
         seen = ours, theirs, self._endpoint.link.times
         if not self._mismatch or self._mismatch[0] != seen:
             self._mismatch = seen, monotonic()
-        if monotonic() - self._mismatch[1] < _CONFIRM:
-            return _CONFIRM
+        if monotonic() - self._mismatch[1] < patience:
+            return patience / 2
         if theirs:
             self._doubt("the kubelet has another plugin's devices under this name", _CONTESTED)
         else:
@@ -62,11 +73,13 @@ class Audit:
         held = [
             a for a in self._state.snapshot().every_allocation() if a.terms.plugin == self._name
         ]
-        holders = {each.holder.key for each in held if each.is_recorded}
-        granted = self._state.counters.read()[self._name, "allocation"]
-        if not (self._alone and self._endpoint.strangers):
-            self._alone = holders, granted - sum(not each.is_recorded for each in held)
-        return len(holders - self._alone[0]) > granted - self._alone[1]
+        grants = self._state.counters.read()[self._name, "allocation"]
+        now = _Tally({each.holder.key for each in held if each.is_recorded}, grants)
+        # A grant that no record shows yet would later look like a holder that we did not serve.
+        if not (self._alone and self._endpoint.strangers) and all(a.is_recorded for a in held):
+            self._alone = now
+        before = self._alone or now
+        return len(now.holders - before.holders) > now.grants - before.grants
 
     def _doubt(self, reason: str, longest_wait: float) -> None:
         notice = Notice("RegistrationLost", f"{self._name}: {reason}; registering again")

@@ -78,12 +78,10 @@ class Driver:
             f"check the claims of {name}", abandoned.release, 20 * config.check_period, 1.0
         )
         self._evictions, notices = None, state.notices
-        if (
-            config.dra and config.dra.evict
-        ):  # A polled fault needs a second reading to show its end.
-            self._evictions = Evictions(
-                name, self._api, notices, _EVICT_AFTER + config.health.period
-            )
+        if config.dra and config.dra.evict:
+            # A polled fault needs a second reading to show its end.
+            grace = _EVICT_AFTER + config.health.period
+            self._evictions = Evictions(name, self._api, notices, grace)
         style = Style(name, bool(config.dra and config.dra.share))
         self._publisher = Publisher(
             self._api, node, state.snapshot, style, notices, self._evictions

@@ -72,6 +72,7 @@ class Preparer:
             self._limits.confirm(uid, {pod for pod, _ in claim.pods})
             if not self.specs.exists(uid):  # It was barred until now.
                 self._prepare_again(uid)
+        claim = self._add_aliases(claim) if aliased else claim
         self.specs.write_aliases(claim)
         return claim, [
             [
@@ -99,14 +100,16 @@ class Preparer:
         # Up to 1.36, a restarted kubelet adds our reply to the one that it has. It shows each
         # device under its first CDI name, and cannot write a pod's status with one name twice.
         try:
-            if self.specs.device(claim, 0) not in self._ask_kubelet().cdi_names:
-                return False
+            return self.specs.device(claim, 0) in self._ask_kubelet().cdi_names
         except Error:
             return False
+
+    def _add_aliases(self, claim: Claim) -> Claim:
         with self._locked():
-            if claim := self._store.get(uid):
-                self._store.put(claim._replace(aliases=claim.aliases + len(claim.devices)))
-        return bool(claim)
+            if stored := self._store.get(claim.uid):
+                claim = stored._replace(aliases=stored.aliases + len(stored.devices))
+                self._store.put(claim)
+        return claim
 
     def _prepare(self, uid: str, namespace: str, name: str, call: Call) -> Claim:
         if claim := self._prepare_again(uid):

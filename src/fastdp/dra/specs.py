@@ -114,7 +114,7 @@ class Specs:
         return text if kept == entries else cdi.spec(f"fastdp/{self._class}", kept)
 
     def write_aliases(self, claim: Claim) -> None:
-        """These names do nothing. They have a file of their own, which a rollback leaves alone."""
+        """These names do nothing. They have a file of their own, which 0.2.0 would not rewrite."""
         edits = {f"{claim.uid}-{number}": _no_edits(claim) for number in range(claim.aliases)}
         if edits:
             text = cdi.spec(f"fastdp/again-{self._class}", edits)

@@ -86,7 +86,7 @@ def _present(snapshot: Snapshot) -> set[str | None]:
     entries = (entry for entry in snapshot.placement.entries if entry.kind.is_hardware)
     units = (entry.unit for entry in entries if not entry.unit.hardware.defect)
     there = (unit for unit in units if not is_lost(snapshot.faults.get(unit.key, ())))
-    return {name for unit in there for name in (unit.key, unit.address)}
+    return {name for unit in there for name in (unit.key, unit.address, *unit.hardware.aliases)}
 
 
 def _is_gone(gpu: Gpu, present: set[str | None]) -> bool:

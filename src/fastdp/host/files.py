@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import stat
 from collections.abc import Callable
 from typing import TypeVar
@@ -86,7 +87,10 @@ def read_record(
     `parse` raises ValueError for a damaged record, which is then renamed and kept for people.
     """
     try:
-        match stored := json.loads(read_bytes(path, limit)):
+        stored = json.loads(text := read_bytes(path, limit))
+        if re.search(rb"\\ud[89ab]", text, re.IGNORECASE):  # Half a letter cannot be sent on.
+            json.dumps(stored, ensure_ascii=False).encode(errors="surrogateescape")
+        match stored:
             case {"version": int(found)} if found > version:
                 raise LaterVersion(f"a later release wrote {path}")
             case {"version": found} if found == version:
@@ -95,10 +99,14 @@ def read_record(
         raise
     except (Error, ValueError, RecursionError):
         pass
+    set_aside(path)
+    return None
+
+
+def set_aside(path: str) -> None:
     log.warning("%s is damaged: setting it aside as %s.damaged", path, path)
     with contextlib.suppress(OSError):
         os.rename(path, f"{path}.damaged")
-    return None
 
 
 def write_atomically(path: str, text: str, *, durable: bool = True) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
 from time import monotonic
@@ -38,6 +39,14 @@ def load(path: str, decode: Callable[[dict[str, Any]], T]) -> T | None:
     except files.Unreadable as error:
         log.warning("ignoring %s", error)
         return None
+
+
+def check_folders(state_dir: str) -> None:
+    """Anything else in a folder's place would make every write there fail."""
+    for name in files.list_folder(state_dir):
+        path = os.path.join(state_dir, name)
+        if re.fullmatch(r"wedged|claims|.*-v\d+", name) and not os.path.isdir(path):
+            files.set_aside(path)
 
 
 def save(path: str, fields: Mapping[str, object] | None) -> None:

@@ -110,6 +110,8 @@ class Kind(ABC):
     """Which of the config keys `shares` and `memory` go with it."""
     sits_on: tuple[str, ...] = ()
     """The kinds that watch the hardware in its units' `on`. They run whenever this one does."""
+    monitors: int | None = None
+    """The vendor whose every GPU its containers may open, although they hold none."""
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config

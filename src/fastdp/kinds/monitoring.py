@@ -19,6 +19,8 @@ from fastdp.settings import Config, Resource
 
 
 class Monitoring(Kind, AddsEdits):
+    monitors = INTEL
+
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         self._snapshot: Callable[[], Snapshot] = Snapshot

@@ -52,6 +52,10 @@ class Selector(NamedTuple):
 class Vfio(HardwareKind):
     sits_on = ("drm",)  # The PF of a VF usually stays with its DRM driver.
 
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        self._keys: dict[str, str] = {}  # By group, as last scanned.
+
     @staticmethod
     def parse(value: "Value", config: Config) -> Selector:
         fields = value.fields("vendor", "device_ids", "addresses", "exclude")
@@ -81,11 +85,14 @@ class Vfio(HardwareKind):
         return [f"{self.config.host.dev}/vfio"]
 
     def watch(self, resources: Sequence[Resource], to: Reporter) -> Worker:
+        def lose(group: str) -> None:
+            to.lose(self._keys.get(group, ""), f"/dev/vfio/{group} was removed")
+
         # Only a group's first and last member change its node. The others send just a uevent.
         return Follower(
             lambda: self.paths(resources),
             lambda: to.report(self.scan(resources)),
-            on_delete=lambda name: to.lose(_key(name), f"/dev/vfio/{name} was removed"),
+            on_delete=lose,
             uevents=True,
         )
 
@@ -161,7 +168,7 @@ class Vfio(HardwareKind):
             return Unit(
                 _key(address), address, members, hardware=Hardware(address, defect=_NO_IOMMU)
             )
-        node, owner = f"/dev/vfio/{group}", 0
+        node, owner, self._keys[group] = f"/dev/vfio/{group}", 0, _key(first.address)
         with contextlib.suppress(FileNotFoundError):
             owner = os.stat(host.local_path(node)).st_gid
         hardware = Hardware(
@@ -178,7 +185,7 @@ class Vfio(HardwareKind):
         if not first.is_accelerator:
             hardware = hardware._replace(unwanted=_NOT_A_GPU)
         return Unit(
-            key=_key(group),
+            key=self._keys[group],
             name=f"group{group}",
             detail=members,
             nodes=(node,),
@@ -202,8 +209,9 @@ class Vfio(HardwareKind):
         return None
 
 
-def _key(group: str) -> str:
-    return f"vfio {group}"
+def _key(address: str) -> str:
+    """Groups are numbered anew at each boot."""
+    return f"vfio {address}"
 
 
 def _is_bound(member: pci.Function) -> bool:

@@ -51,6 +51,7 @@ def _holder(entry: dict[str, Any], host: Host) -> Holder:
         *reply.envs.values(),
         *reply.annotations.values(),
         *(d.name for d in reply.cdi_devices),
+        *(os.path.basename(m.container_path) for m in reply.mounts if m.host_path == os.devnull),
     ]
     words = (word for text in texts for word in re.split("[,=]", text))
     return Holder(

@@ -78,8 +78,9 @@ class ControlSocket:
         os.makedirs(_folder(self._state_dir), mode=0o700, exist_ok=True)
         for _ in _connections(self._state_dir):  # This clears the sockets of killed instances.
             pass
-        with _short(f"{self._path}.new") as temporary:  # Another instance would take it for dead.
-            self._listener.bind(temporary)
+        if not self._listener.getsockname():  # Another instance would take it for dead as yet.
+            with _short(f"{self._path}.new") as temporary:
+                self._listener.bind(temporary)
         os.chmod(f"{self._path}.new", 0o600)  # Nobody can connect before the next line.
         self._listener.listen()
         os.rename(f"{self._path}.new", self._path)

@@ -62,7 +62,9 @@ def test_a_claim_follows_its_card_through_a_reboot_and_its_status_updates(cluste
     subprocess.run(["stop-kubelet"], check=True)
     uid = 'labels."io.kubernetes.pod.name"==pod'
     for task in subprocess.check_output(["ctr", "containers", "ls", "-q", uid], text=True).split():
-        subprocess.run(["ctr", "tasks", "kill", "-s", "KILL", task], check=True)
+        subprocess.run(
+            ["ctr", "tasks", "kill", "-s", "KILL", task]
+        )  # It may have ended with its sandbox.
     gpus = swap(cluster, gpus)
     subprocess.run(["start-kubelet"], check=True)
     cluster.until(lambda: has_restarted(cluster, "pod"), timeout=180)

@@ -53,6 +53,11 @@ def test_lint():
         ({"config": {"resources": [{"extra": {"env": {"A": 7}}}]}}, "quotes.*7"),
         ({"updateStrategy": {"rollingUpdate": {"maxSurge": 2, "maxUnavailable": 1}}}, "not both"),
         ({"updateStrategy": {"rollingUpdate": {"maxUnavaliable": 1}}}, "maxUnavaliable"),
+        ({"image": {"repository": "a.io:5000/fastdp:1"}}, "put the tag in image.tag"),
+        ({"args": ["--version"]}, "would exit at once"),
+        ({"args": ["--usage"]}, r"usage\.enabled instead"),
+        ({"env": [{"name": "FASTDP_STATE_DIR", "value": "/x"}]}, "stateDir instead"),
+        ({"dra": ON | {"classes": {"a.amd.com": "device.capacity['gpu.intel.com']"}}}, "reads"),
         ({"query": ON | {"port": 8081}}, "must differ"),
         ({"args": ["--dra"]}, r"dra\.enabled instead of --dra"),
         ({"args": ["--probe-port", "1"]}, "probePort instead"),
@@ -195,6 +200,8 @@ def test_device_classes():
         ({}, ["intel"]),
         ({"nvidia": ON}, ["intel", "nvidia"]),
         ({"args": ["--resource=amd.com/gpu"]}, ["amd", "intel"]),
+        ({"args": ["-resource_naming_strategy=mixed"]}, ["amd", "intel", "nvidia"]),
+        ({"args": ["--dra-driver", "gpu.amd.com"]}, ["amd", "intel", "nvidia"]),
         ({"auto": True}, ["amd", "intel", "nvidia"]),
     ],
 )
@@ -211,6 +218,7 @@ def test_each_vendor_that_may_be_served_has_a_class(values, drivers):
         ("mig.nvidia.com", "true"),
         ("a", {"extendedResourceName": "nvidia.com/gpu"}),
         ("a", {"driver": "gpu.nvidia.com"}),
+        ("a", "device.attributes['gpu.nvidia.com'].type == 'mig'"),
     ],
 )
 def test_a_class_of_the_operators_finds_its_driver(name, entry):

@@ -45,6 +45,8 @@ def _group(value: Value) -> Group:
     if bool(paths) == bool(usb):
         raise value.error("a group needs either 'paths' or 'usb'")
     count = fields.read("count", _at_least_one, 1)
+    if not fields.read("count", partial(values.number, least=0), 1):
+        fields.need("count").warn("count 0 means 1, as in generic-device-plugin")
     if count > MAX_COUNT:
         raise fields.need("count").error(f"count {count}: a list of 4 MiB holds {MAX_COUNT}")
     return Group(count, tuple(map(_path, paths)), tuple(map(_usb, usb)))
