@@ -126,7 +126,7 @@ def test_each_means_adds_only_what_it_needs(cluster):
             *({"hostPID"} & pod.keys()),
         }
 
-    assert needs("limit") - needs() == {"write cgroup"}
+    assert needs("limit") - needs() == {"write cgroup", "get pods"}
     assert needs("evict", "compute") - needs() == {
         *("get pods", "create pods/eviction", "create events"),
         *("read container-names", "hostPID", "SYS_PTRACE", "DAC_READ_SEARCH"),
