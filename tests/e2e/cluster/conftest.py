@@ -211,6 +211,7 @@ def cluster(lab):
     cluster = Cluster(FakeTree(root, mknod=True))
     yield cluster
     cluster.close()
+    cluster.kubectl("delete", "events", "-A", "--field-selector=source=fastdp")
     shutil.rmtree(root)
     for made in ("/dev/dri", "/var/run/cdi", "/var/lib/fastdp"):
         shutil.rmtree(made, ignore_errors=True)
