@@ -100,7 +100,7 @@ def test_mixed_naming_has_a_resource_for_each_mode(node):
     node.kubelet.wait_for(AMD, healthy(*ids(radeon)))
     halves = node.tree.partition(whole[0], "DPX")
     node.kubelet.wait_for("amd.com/dpx_nps1", healthy(*ids(*halves)))
-    node.kubelet.wait_for("amd.com/spx_nps1", listed({}))
+    until(lambda: not node.kubelet.lists("amd.com/spx_nps1")[-1].health)
 
 
 def test_single_naming_offers_nothing_while_modes_differ(node):

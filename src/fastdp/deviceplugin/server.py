@@ -18,7 +18,7 @@ from fastdp.settings import KubeletConfig
 
 log = logging.getLogger(__name__)
 
-_LAST_LIST = 0.05  # Seconds for the empty list to leave, or the node would keep its capacity.
+_LAST_LIST = 0.5  # Seconds for the empty list to leave, or the node would keep its capacity.
 
 
 class ResourceServer:
@@ -73,7 +73,8 @@ class ResourceServer:
             log.info("%s: no device yet; it is registered once it has one", self._name)
 
     def close(self) -> None:
-        time.sleep(_LAST_LIST * self.endpoint.is_serving)
+        age = max(0, time.monotonic() - self._state.snapshot().caused_at)
+        time.sleep(max(0, _LAST_LIST - age) * self.endpoint.is_serving)
         self._supervisor.stop(self.endpoint)
 
     def is_listening(self) -> bool:

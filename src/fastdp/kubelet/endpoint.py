@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 HAND_OVER_TIMEOUT = 3.0  # Seconds that a stopping instance waits for another to take over.
 MAX_SOCKETS = 5  # An earlier socket's stream must stay open, and it holds a worker.
-_SETTLE = 0.1  # A call that the kubelet began before it took our successor arrives within this.
+_SETTLE = 0.5  # A call that the kubelet began before it took our successor arrives within this.
 _CONNECTED = State.SERVING, State.STANDING_BY
 _NO_DEVICES = "it has no devices, but another instance of fastdp has; compare their settings"
 

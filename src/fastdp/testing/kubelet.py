@@ -156,7 +156,7 @@ class Kubelet:
         client, ids = self._client(resource), list(ids)
         allocation = client.allocate(ids)
         if client.pre_start_required:
-            client.pre_start(ids)
+            self._client(resource).pre_start(ids)
         return allocation
 
     def drivers(self, name: str) -> list[DraDriver]:
