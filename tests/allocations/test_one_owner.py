@@ -92,7 +92,8 @@ def test_a_held_gpu_is_withheld_until_its_pod_ends(node, kubelet, gpus, how, bef
 
     kubelet.end("job")
     kubelet.wait_for(new, healthy(*ids("card0", shares), *ids("card1", shares)))
-    until(lambda: len(node.sockets()) == 1)
+    # A name has a second socket if it registered before the old instance's exit showed.
+    until(lambda: len({each.name.rpartition("-")[0] for each in node.sockets()}) == 1)
 
 
 def test_operators_see_what_a_device_waits_for(node, kubelet, api, gpus):

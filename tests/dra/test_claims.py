@@ -221,6 +221,7 @@ def test_a_hung_api_server_does_not_hold_up_unprepare(node, api, gpus):
     driver = start(node, api)
     claims = [api.allocate(f"c{number}", FIRST, adminAccess=True) for number in range(20)]
     waiting = []
+    until(api.devices)  # By now it knows which version of the API to ask.
     api.intercept = lambda _, path: waiting.append(path) if "resourceclaims" in path else None
     with ThreadPoolExecutor(20) as pool:
         with api.lock:
