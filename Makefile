@@ -20,7 +20,7 @@ test: .venv/installed
 jitter: .venv/installed
 	mkdir -p build && $(CC) -O2 -Wall -Wextra -Werror -shared -fPIC tests/jitter.c -o build/jitter.so
 	LD_PRELOAD=$(CURDIR)/build/jitter.so $(BIN)/pytest -p no:benchmark -n 8 --dist worksteal \
-	  -k 'not flat_resources' $(ARGS)
+	  --timeout 480 -k 'not flat_resources' $(ARGS)
 
 bench: .venv/installed build/go/judge build/go/baseline
 	$(BIN)/python -m compileall -q src # as in the image

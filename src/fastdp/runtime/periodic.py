@@ -1,7 +1,7 @@
 """A worker that converges on something outside, which may be down for any length of time."""
 
 import logging
-import random
+import os
 import threading
 from collections.abc import Callable
 
@@ -54,8 +54,9 @@ class Periodic:
             except Exception as error:
                 problem.warn(f"cannot {self._what}: {describe(error)}")
                 # The jitter keeps a fleet of nodes from coming back to a server all at once.
+                # `random` is imported late, which would fail if descriptors have run out.
                 least = error.retry_after if isinstance(error, RetryLater) else 0
-                self._stop.wait(least + retry * random.uniform(0.5, 1))
+                self._stop.wait(least + retry * (0.5 + os.urandom(1)[0] / 510))
                 retry = min(2 * retry, _LAST_RETRY)
                 continue
             if problem.clear():
