@@ -74,6 +74,19 @@ def test_a_rival_with_our_own_ids_is_noticed_once_it_serves_a_pod(node, kubelet)
     rival.stop()
 
 
+def test_an_earlier_name_comes_back_for_its_holder_once_a_rival_has_gone(node, kubelet):
+    node.tree.plug()
+    daemon = node.start("--config", node.configure("resources: {name: a.io/old, drm: }"))
+    kubelet.wait_for("a.io/old")
+    kubelet.run("job", "a.io/old", "card0-0")
+    node.configure("resources: {name: a.io/new, drm: }")
+    daemon.wait_for_log("a.io/new: withholding")
+    Rival(kubelet.device_plugin_path, "a.io/old").stop()
+    daemon.wait_for_log("a.io/old: registered", 2)
+    kubelet.wait_for("a.io/old", healthy("card0-0"))
+    assert kubelet.start_container("job").nodes
+
+
 def test_each_round_of_a_fight_waits_longer_until_the_rival_goes():
     backoff, waits = Backoff(), []
     for _ in range(8):

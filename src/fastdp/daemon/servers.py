@@ -68,9 +68,7 @@ class Servers:
         return bool((server := self._servers.get(plugin)) and server.endpoint.defers())
 
     def audits(self) -> list[Audit]:
-        """An earlier name that is served only for its holders is left to whoever wants it."""
-        servers = map(self._servers.get, self._snapshot().placement.plugins)
-        return [server.audit for server in servers if isinstance(server, ResourceServer)]
+        return [each.audit for each in self._servers.values() if isinstance(each, ResourceServer)]
 
     def resend(self) -> bool:
         """Sends the kubelet one device list again. Returns whether there is one to send."""

@@ -52,9 +52,12 @@ class Audit:
             self._unverified = False
             log.info("%s: %s; registering again, in case", self._name, _UNVERIFIED)
             self._endpoint.doubt(_UNVERIFIED, _ABANDONED)
-        if self._was_bypassed():
+        # An earlier name that is served only for its holders is left to whoever wants it.
+        is_wanted = self._name in self._state.snapshot().placement.plugins
+        if is_wanted and self._was_bypassed():
             self._doubt("the kubelet gives out our IDs through another plugin", _CONTESTED)
-        if allocatable is None or (theirs := allocatable.get(self._name, set())) == ours:
+        theirs = ours if allocatable is None else allocatable.get(self._name, set())
+        if theirs == ours or (theirs and not is_wanted):
             self._mismatch = None
             return None
         seen = ours, theirs, self._endpoint.link.times
