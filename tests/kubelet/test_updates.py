@@ -187,7 +187,9 @@ def test_a_successor_that_keeps_crashing_leaves_nothing_behind(node, rule):
         crashing.stop(signal.SIGKILL)
         old.wait_for_log("is listening", registrations + 1)
     assert_served(node)
-    assert len(node.sockets()) < 5
+    # The count starts again at five, and one more registration can leave it anywhere below that.
+    until(lambda: all(path.name in old.log for path in node.sockets()))
+    assert len(node.sockets()) <= 5
     assert rule == "per resource" or node.kubelet.gaps == 0
 
 
