@@ -149,7 +149,7 @@ class Driver:
         )
 
     def is_needed(self) -> bool:
-        return bool(self._plugin.asked_for)
+        return self._plugin.is_needed()
 
     def check_specs(self) -> None:
         self._guard.wake()

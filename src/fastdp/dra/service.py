@@ -31,6 +31,7 @@ VERSIONS = (
 )
 RESEND = 10.0  # The kubelet forgets a device's health after 30 s.
 _DEADLINE = 45.0  # Seconds, for a client that sets none. The kubelet's is the same.
+_LINGER = 2.0  # Seconds in which the kubelet has surely read a reply.
 
 T = TypeVar("T")
 
@@ -41,7 +42,8 @@ class DraPlugin:
     ) -> None:
         self._driver, self._node, self._state = driver, node, state
         self._preparer, self._link, self._workers = preparer, link, Pool(WORKERS, "claims")
-        self.asked_for: set[str] = set()  # The kubelet unprepares these UIDs, even if refused.
+        self._asked_for: set[str] = set()  # The kubelet unprepares these UIDs, even if refused.
+        self._unprepared_at = -_LINGER
         plugin = pb.DESCRIPTOR.services_by_name["DRAPlugin"]
         health = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
         self.handlers = [
@@ -54,6 +56,10 @@ class DraPlugin:
             )
         ]
 
+    def is_needed(self) -> bool:
+        """A driver that closed with its last claim could lose that reply, and gets no retry."""
+        return bool(self._asked_for) or time.monotonic() < self._unprepared_at + _LINGER
+
     def NodePrepareResources(
         self, request: pb.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodePrepareResourcesResponse:
@@ -61,7 +67,7 @@ class DraPlugin:
         for asked in request.claims:
             answer = reply.claims.get_or_create(asked.uid)
             answer.Clear()
-            self.asked_for.add(asked.uid)
+            self._asked_for.add(asked.uid)
             try:
                 prepare = partial(
                     self._preparer.prepare, asked.uid, asked.namespace, asked.name, context
@@ -87,11 +93,11 @@ class DraPlugin:
         reply = pb.NodeUnprepareResourcesResponse()
         for asked in request.claims:
             answer = reply.claims.get_or_create(asked.uid)
-            # A driver that closed with its last claim would lose this reply, and get no retry.
-            self.asked_for.add(asked.uid)
+            self._asked_for.add(asked.uid)
             try:
                 self._in_time(partial(self._preparer.unprepare, asked.uid), context)
-                context.add_callback(partial(self.asked_for.discard, asked.uid))
+                self._unprepared_at = time.monotonic()
+                self._asked_for.discard(asked.uid)
             except Error as error:
                 answer.error = _failure("unprepare", asked, error)
         return reply
