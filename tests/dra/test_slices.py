@@ -1,5 +1,7 @@
 """ResourceSlices, against a small API server."""
 
+import threading
+
 import pytest
 
 from fastdp.dra.describe import quantity
@@ -160,6 +162,25 @@ def test_of_two_instances_that_differ_the_newer_publishes(node, api):
     assert_at_rest(api)
     newer.stop()
     until(lambda: "allowMultipleAllocations" not in published(api)[FIRST])
+
+
+def test_a_slow_look_at_the_slices_does_not_undo_a_successor(node, api):
+    node.tree.plug()
+    old = node.start("--dra", *api.flags)
+    old.wait_for_log("is listening")
+    assert_at_rest(api)
+    first, published_anew = threading.Lock(), threading.Event()
+
+    def delay_one_look(_, path):
+        if path.endswith("resourceslices") and first.acquire(blocking=False):
+            published_anew.wait()
+
+    api.intercept = delay_one_look
+    until(lambda: api.touch() or first.locked())
+    node.start("--dra", "--share-mode", *api.flags).wait_for_log("is listening")
+    published_anew.set()
+    assert_at_rest(api)
+    assert old.log.count("published") == 1
 
 
 @pytest.mark.parametrize(("kubelet_version", "padding"), [("v1.34.3", 32), ("v1.35.0", 0)])

@@ -18,7 +18,9 @@ class ActiveInstance:
     once it has published.
     """
 
-    def __init__(self, api: ResourceApi, node: str, sync: Callable[[], None]) -> None:
+    def __init__(
+        self, api: ResourceApi, node: str, sync: Callable[[Callable[[], bool]], None]
+    ) -> None:
         self._api, self._node, self._sync = api, node, sync
         self.writing = False
         self.unpublished: str | None = "its slices are not published yet"
@@ -29,16 +31,21 @@ class ActiveInstance:
         self.checked = False  # `_check` has passed since the present peers came.
         self._yielded = False
 
-    def publish(self, ours: Status, peers: Sequence[Peer]) -> None:
+    def publish(self, ours: Callable[[], Status], peers: Callable[[], Sequence[Peer]]) -> None:
         """Syncs the slices, unless that is a peer's job."""
-        try:
-            if peers and not self.checked:
-                self._check_unless_proven()
-            self.checked = bool(peers)
-            self._yielded = _must_yield(ours, peers)
+
+        def may_write() -> bool:
+            self._yielded = _must_yield(ours(), peers())
             self.writing = not self._yielded
+            return self.writing
+
+        try:
+            if (has_peers := bool(peers())) and not self.checked:
+                self._check_unless_proven()
+            self.checked = has_peers
+            if may_write():
+                self._sync(may_write)
             if self.writing:
-                self._sync()
                 self.obstacle = self.unpublished = None
             self.failure = None
         except Exception as error:

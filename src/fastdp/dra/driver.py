@@ -192,7 +192,7 @@ class Driver:
     def _publish(self) -> float | None:
         before = self._active.writing, self._active.checked
         try:
-            self._active.publish(self.endpoint.status(), self.endpoint.peers())
+            self._active.publish(self.endpoint.status, self.endpoint.peers)
         finally:
             if before != (self._active.writing, self._active.checked):
                 self._specs.wake()

@@ -48,12 +48,12 @@ class Publisher:
             for _ in self._api.api.watch(_path(version), fieldSelector=self._selector):
                 changed()
 
-    def sync(self) -> None:
+    def sync(self, may_write: Callable[[], bool]) -> None:
         with self._api.version() as version:
             dropped = None
             while dropped != self._dropped:  # A dropped field changes what we publish.
                 dropped = set(self._dropped)
-                self._sync(version)
+                self._sync(version, may_write)
             if self._evictions and not self._has_tried_taints:
                 self._try_taints(version)
 
@@ -91,7 +91,7 @@ class Publisher:
             )
         return devices
 
-    def _sync(self, version: str) -> None:
+    def _sync(self, version: str, may_write: Callable[[], bool]) -> None:
         api, wanted = self._api.api, self._wanted()
         found = api.get(_path(version), fieldSelector=self._selector).get("items", [])
         self._rivalry.check(found)
@@ -124,6 +124,9 @@ class Publisher:
             (behind or _moves_a_device(edited)) and not is_resumable
         ):
             outdated, pool["generation"] = pairs, generation + 1
+        # What we found may be the work of a successor that began since we last asked.
+        if (outdated or spare) and not may_write():
+            return
         tainted_at = _taint_times(found)
         owner = node()["metadata"]["uid"] if outdated else ""
         for devices, old in outdated:
