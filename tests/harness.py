@@ -197,6 +197,15 @@ class Node:
         """As the out-of-tree i915 shows it. The upstream driver has no such file."""
         (gpu.sysfs / "drm" / gpu.name / "lmem_total_bytes").write_text(f"{size}\n")
 
+    def driver_of(self, daemon, name="gpu.intel.com"):
+        """Waits until the kubelet calls this daemon, which may have registered more than once."""
+
+        def newest():
+            drivers = self.kubelet.drivers(name)
+            return drivers and drivers[-1].endpoint.name in daemon.log and drivers[-1]
+
+        return until(newest)
+
     def sockets(self):
         folders = os.walk(self.kubelet.root)  # Unlike rglob, it lets a folder go meanwhile.
         found = (Path(at, name) for at, _, names in folders for name in names if "fastdp-" in name)

@@ -318,10 +318,8 @@ def test_from_the_device_plugin_api_to_dra_and_back(node, kubelet, api, gpus):
 def test_a_claim_can_end_when_the_new_instance_has_no_api_server(node, kubelet, api, gpus):
     daemon = start_ready(node, "--dra", *api.flags)
     claim = kubelet.run_claim("job", api.allocate("job", FIRST)).claims[0][0]
-    change("crash", node, daemon)
+    driver = node.driver_of(change("crash", node, daemon))
     kubelet.wait_for(I915, healthy("card1-0"))
-    until(lambda: len(kubelet.drivers("gpu.intel.com")) == 1)
-    driver = kubelet.wait_for_driver("gpu.intel.com")
     assert not driver.prepare(claim)[claim.uid].error
     assert driver.prepare(api.allocate("new", SECOND))["new-uid"].error
     kubelet.end("job")

@@ -59,9 +59,7 @@ def test_a_claim_of_the_last_release_keeps_its_gpu_until_its_pod_ends(node, api,
     old.stop()
     intel = {"gpu.intel.com": [FIRST]} if has_intel else {}
     until(lambda: by_driver(api) == {**intel, "gpu.nvidia.com": [free]})
-    new.daemon.wait_for_log("gpu.intel.com: registered")
-    until(lambda: len(node.kubelet.drivers("gpu.intel.com")) == 1)
-    driver = node.kubelet.wait_for_driver("gpu.intel.com")
+    driver = node.driver_of(new.daemon)
     spec.unlink()
     assert driver.prepare(claim)[claim.uid] == first
     assert json.loads(spec.read_text()) == before
