@@ -167,7 +167,7 @@ def test_of_two_instances_that_differ_the_newer_publishes(node, api):
 def test_a_slow_look_at_the_slices_does_not_undo_a_successor(node, api):
     node.tree.plug()
     old = node.start("--dra", *api.flags)
-    old.wait_for_log("is listening")
+    old.wait_for_log("published")
     assert_at_rest(api)
     first, published_anew = threading.Lock(), threading.Event()
 
@@ -177,7 +177,7 @@ def test_a_slow_look_at_the_slices_does_not_undo_a_successor(node, api):
 
     api.intercept = delay_one_look
     until(lambda: api.touch() or first.locked())
-    node.start("--dra", "--share-mode", *api.flags).wait_for_log("is listening")
+    node.start("--dra", "--share-mode", *api.flags).wait_for_log("published")
     published_anew.set()
     assert_at_rest(api)
     assert old.log.count("published") == 1
