@@ -239,6 +239,8 @@ class Kubelet:
     def _listen(self, resource: str, endpoint: Path, client: Client, run: object) -> None:
         for received in client.lists():
             with self._changed:
+                if run is not self._running:  # A stopped kubelet reads nothing more.
+                    break
                 self._lists.setdefault(resource, []).append(received)
                 if resource in self._clients and client in self._connected:
                     self._current[resource] = received
