@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import shutil
 import signal
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from fastdp.host.devscan import Tree
 
 from fakes import SECOND
-from harness import Queried, fetch, until
+from harness import I915, Queried, fetch, until
 from pods import PodKubelet
 
 CONFIG = """
@@ -104,5 +105,24 @@ def test_a_file_in_the_place_of_each_folder(node):
     files = [node.touch(f"/state/{name}") for name in names]
     node.tree.plug()
     Queried(node, "--bypath=links")
-    assert node.kubelet.allocate("gpu.intel.com/i915", ["card0-0"]).mounts
+    assert node.kubelet.allocate(I915, ["card0-0"]).mounts
     assert all(each.with_suffix(".damaged").exists() for each in files)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir], ids=["fifo", "folder"])
+def test_something_else_in_the_place_of_each_file(node, make):
+    node.tree.plug()
+    flags = "--bypath=links", "--cdi"
+    daemon = Queried(node, *flags).daemon
+    (mount,) = node.kubelet.allocate(I915, ["card0-0"]).mounts
+    daemon.stop()
+    state = node.tree.root / "state"
+    (cards,), (roster,) = state.rglob("cards"), state.glob("roster-v1/*")
+    files = [cards, roster, *node.tree.root.glob("cdi/*"), *state.glob("allocations-v1/*.json")]
+    for path in files:
+        path.unlink(), make(path)
+    shutil.rmtree(mount.host_path), os.mkfifo(mount.host_path)
+    Queried(node, *flags)
+    assert node.kubelet.allocate(I915, ["card0-0"]).mounts == [mount]
+    assert len(os.listdir(mount.host_path)) == 2
+    until(lambda: all(path.is_file() for path in files))

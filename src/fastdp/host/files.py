@@ -115,9 +115,11 @@ def write_atomically(path: str, text: str, *, durable: bool = True) -> None:
     A file that already has this text is not written.
     """
     data = text.encode()
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if file.read(len(data) + 1) == data:
+    with contextlib.suppress(Error):
+        if read_bytes(path, len(data)) == data:
             return
+    if os.path.isdir(path):  # A rename replaces anything else.
+        set_aside(path)
     directory, name = os.path.split(path)
     os.makedirs(directory, exist_ok=True)
     temporary = os.path.join(directory, f".{name}.{os.urandom(4).hex()}.tmp")

@@ -65,8 +65,7 @@ class LinkFolders:
             try:
                 with self._lock(home):
                     self._write_names(home)
-                    text = files.read_attribute(home / "cards", 1 << 16).decode(errors="replace")
-                    if names := text.split():
+                    if names := _read_names(home / "cards"):
                         _link(home / "links", [by_name[name] for name in names if name in by_name])
             except OSError as error:
                 failure = error
@@ -116,11 +115,17 @@ def _names(cards: Sequence[Card]) -> str:
     return "".join(sorted({f"{card.name}\n" for card in cards if not card.is_npu}))
 
 
+def _read_names(path: Path) -> list[str]:
+    text = files.read_attribute(path, 1 << 16) if path.is_file() else b""
+    return text.decode(errors="replace").split()
+
+
 def _link(folder: Path, gpus: Sequence[Card]) -> None:
     """Changes the directory in place, since running containers have it mounted."""
     wanted = {link: f"../{node.name}" for gpu in gpus for link, node in by_path_links(gpu)}
     # A disk that takes no writes must not hold up a folder that is right already.
     if not folder.is_dir():
+        folder.unlink(missing_ok=True)
         folder.mkdir()
     if folder.stat().st_mode & 0o777 != 0o755:
         folder.chmod(0o755)  # The pod's user has to read it, whatever our umask is.
