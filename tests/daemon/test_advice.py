@@ -101,6 +101,15 @@ def test_a_flag_that_has_no_effect(flags):
     assert line.startswith(f"fastdp: warning: {flags.partition('=')[0]} has no effect")
 
 
+@pytest.mark.parametrize(
+    ("resource", "in_vain"), [("drm: , shares: 4", True), ("vfio: ", True), ("drm: ", False)]
+)
+def test_a_number_of_shares_that_no_resource_takes(node, resource, in_vain):
+    config = node.configure(f"resources: {{name: a.b/c, {resource}}}")
+    listed = run("list", *node.flags(), "--config", config, "--shared-dev-num=2")
+    assert ("--shared-dev-num has no effect" in listed.stderr) == in_vain
+
+
 def test_a_list_that_is_given_twice_adds_up(node):
     for device in (0x56A0, 0x56A1, 0x56A2):
         node.tree.plug(device=device)

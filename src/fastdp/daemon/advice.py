@@ -57,7 +57,15 @@ class Advisor:
 def warnings(config: Config, placement: Placement) -> list[str]:
     """What the flags and files say in vain, on any node or on this one."""
     written = (text for resource in placement.resources for text in resource.warnings)
-    return list(dict.fromkeys([*config.warnings, *written, *_unmatched(config, placement)]))
+    here = *_unmatched(config, placement), *_overridden(config, placement)
+    return list(dict.fromkeys([*config.warnings, *written, *here]))
+
+
+def _overridden(config: Config, placement: Placement) -> Iterator[str]:
+    resources, flag = placement.resources.items(), "--shared-dev-num"
+    origins = {each.shares_origin for each, kind in resources if "shares" in kind.options}
+    if config.file and resources and config.defaults.shares > 1 and flag not in origins:
+        yield f"{flag} has no effect: each resource here sets its own `shares`, or cannot have any"
 
 
 def _unmatched(config: Config, placement: Placement) -> Iterator[str]:
