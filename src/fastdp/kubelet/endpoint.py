@@ -200,7 +200,8 @@ class Endpoint:
             superseded=any(each.follows(ours) for each in staying),
             outclassed=self._tracker.outclassed,
             due=now >= self._backoff.due_at,
-            stopping=ours.leaving,
+            # This is read after the rest, or what `stop` has closed could pass for a loss.
+            stopping=self._stop_by < math.inf,
             successor_coming=link.exclusive
             and now < self._stop_by
             and any(each.connected or link.listening for each in staying if each.offers)
