@@ -69,7 +69,7 @@ class Resource:
     avoids_dra: bool = False  # It stays with the device plugin API under --dra.
     pre_start: Callable[[list[Device]], object] | None = None
     kind: str = field(default="", compare=False)  # The name of the kind that made `source`.
-    shares_origin: str = field(default="--shared-dev-num", compare=False)  # For error messages.
+    shares_origin: str = field(default="--shared-dev-num", compare=False)  # What set `shares`.
     warnings: tuple[str, ...] = ()  # What its settings say in vain.
 
     def __hash__(self) -> int:

@@ -259,7 +259,7 @@ def test_a_call_that_comes_during_the_hand_over_fails_and_does_not_hang(node):
                 _, held, *_ = socket.recv_fds(connection, 1000, 10)
                 if held:
                     call = ThreadPoolExecutor(1).submit(node.kubelet.allocate, WIDGET, ["w"])
-                    # GOAWAY has been sent, so the call may be refused before it gets that far.
+                    # GOAWAY has been sent, so the call may be refused before it reaches `reset`.
                     until(lambda c=call: (node.tree.root / "called").exists() or c.done())
                 with contextlib.suppress(BrokenPipeError):  # It waits only so long for an answer.
                     connection.send(json.dumps(bool(held) or later._asdict()).encode())

@@ -57,11 +57,11 @@ class Advisor:
 def warnings(config: Config, placement: Placement) -> list[str]:
     """What the flags and files say in vain, on any node or on this one."""
     written = (text for resource in placement.resources for text in resource.warnings)
-    here = *_unmatched(config, placement), *_overridden(config, placement)
+    here = *_unmatched(config, placement), *_unused_shares_flag(config, placement)
     return list(dict.fromkeys([*config.warnings, *written, *here]))
 
 
-def _overridden(config: Config, placement: Placement) -> Iterator[str]:
+def _unused_shares_flag(config: Config, placement: Placement) -> Iterator[str]:
     resources, flag = placement.resources.items(), "--shared-dev-num"
     origins = {each.shares_origin for each, kind in resources if "shares" in kind.options}
     if config.file and resources and config.defaults.shares > 1 and flag not in origins:

@@ -118,7 +118,7 @@ def write_atomically(path: str, text: str, *, durable: bool = True) -> None:
     with contextlib.suppress(Error):
         if read_bytes(path, len(data)) == data:
             return
-    if os.path.isdir(path):  # A rename replaces anything else.
+    if os.path.isdir(path):  # The rename below cannot replace a folder.
         set_aside(path)
     directory, name = os.path.split(path)
     os.makedirs(directory, exist_ok=True)

@@ -128,7 +128,7 @@ class Endpoint:
     @property
     def should_have_devices(self) -> bool:
         """Whether the kubelet's list should be ours, with no other instance about to change it."""
-        is_leaving = self._stop_by < math.inf or any(p.leaving for _, p in self._tracker.peers)
+        is_leaving = self._is_stopping or any(p.leaving for _, p in self._tracker.peers)
         return bool(self._ousted or self.is_serving) and self.link.listening and not is_leaving
 
     def doubt(self, reason: str, longest_wait: float) -> None:
@@ -149,7 +149,7 @@ class Endpoint:
             offers=self.has_devices(),
             works=not self._obstacle(),
             writing=self._writing(),
-            leaving=self._stop_by < math.inf,
+            leaving=self._is_stopping,
             greeted=greeted,
             connected=connected,
             sockets=[each.name for each in self._sockets.open],
@@ -181,6 +181,10 @@ class Endpoint:
         warning = (self._problem.message or "").removeprefix(f"{self._name}: ")
         return self.link.trouble() or warning or "waiting for the kubelet to connect"
 
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stop_by < math.inf
+
     def _offers(self) -> object:
         return describe_offers(self._node.snapshot(), self._name)
 
@@ -200,8 +204,8 @@ class Endpoint:
             superseded=any(each.follows(ours) for each in staying),
             outclassed=self._tracker.outclassed,
             due=now >= self._backoff.due_at,
-            # This is read after the rest, or what `stop` has closed could pass for a loss.
-            stopping=self._stop_by < math.inf,
+            # `ours` may predate a `stop` that has closed our sockets, and those are no loss.
+            stopping=self._is_stopping,
             successor_coming=link.exclusive
             and now < self._stop_by
             and any(each.connected or link.listening for each in staying if each.offers)
@@ -242,7 +246,7 @@ class Endpoint:
         return max(later, key=lambda peer: peer.status.connected, default=None)
 
     def _can_take_over(self) -> bool:
-        return self.link.listening and self.link.exclusive and self._stop_by == math.inf
+        return self.link.listening and self.link.exclusive and not self._is_stopping
 
     def _enter(self, state: State) -> None:
         earlier, self._state = self._state, state
