@@ -42,9 +42,15 @@ def node(tree, kubelet):
 
 @pytest.fixture
 def nvidia(tree, tmp_path, monkeypatch):
-    """NVIDIA's driver, with no GPU yet. Every daemon that the test starts finds its library."""
+    """NVIDIA's driver, with no GPU yet.
+
+    Every daemon that the test starts finds its library, as under NVIDIA's runtime. It finds the
+    driver's other files only with `--nvidia-driver-root`.
+    """
     nvidia = Nvidia(tree, tmp_path / "driver")  # /dev/shm may forbid loading a library.
     monkeypatch.setenv("LD_LIBRARY_PATH", str(nvidia.folder))
+    monkeypatch.setenv("NVIDIA_DRIVER_ROOT", str(tmp_path))  # This machine may have a real one.
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     return nvidia
 
 

@@ -112,6 +112,8 @@ class Fault(NamedTuple):
     reason: str
     since: float  # Unix time
     is_passing: bool = False  # It ends by itself, unless more bad news comes.
+    cure: str | None = None  # One of reset, bus-reset, reboot and service, where that is known.
+    loses_work: bool = True  # False if the pods that are running can go on.
 
 
 Faults = Mapping[str, tuple[Fault, ...]]

@@ -327,7 +327,7 @@ def test_nothing_of_nvidias_is_loaded_unless_a_resource_uses_it(node, gpus):
     daemon.wait_for_log("the kubelet is listening")
     assert "import 'fastdp.kinds.drm.kind'" in daemon.log
     assert "import 'pynvml'" not in daemon.log
-    assert "import 'fastdp.kinds.nvml" not in daemon.log
+    assert "import 'fastdp.kinds.nvidia" not in daemon.log
     node.configure("resources: [{name: a.io/gpu, drm: {}}, {name: a.io/nv, nvidia: {}}]")
     node.kubelet.wait_for("a.io/nv", healthy(*(gpu.uuid for gpu in gpus)))
     assert "libnvidia-ml" in Path(f"/proc/{daemon.pid}/maps").read_text()

@@ -112,14 +112,19 @@ class CdiSpec:
                     yield f"{unit.name}.env", edits(ContainerEdits(env=device.env), []) or nodes
 
 
-def spec(kind: str, devices: Mapping[str, Edits]) -> str:
+def spec(kind: str, devices: Mapping[str, Edits], common: Edits | None = None) -> str:
+    """A container gets `common` once, with any of the devices."""
     # A runtime ignores a file whose version it does not know, so claim the lowest that fits.
     version = "0.7.0" if any("additionalGids" in each for each in devices.values()) else "0.5.0"
     listed = [{"name": name, "containerEdits": each} for name, each in devices.items()]
-    return json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}) + "\n"
+    whole: Edits = {"cdiVersion": version, "kind": kind, "devices": listed}
+    return json.dumps(whole | {"containerEdits": common} if common else whole) + "\n"
 
 
-def edits(grant: ContainerEdits, groups: Sequence[int]) -> Edits:
+def edits(
+    grant: ContainerEdits, groups: Sequence[int], hooks: Sequence[Sequence[str]] = ()
+) -> Edits:
+    """`hooks` are commands that the runtime runs on the host, before the container starts."""
     parts = {
         "deviceNodes": [
             {"path": n.container_path, "hostPath": n.host_path, "permissions": _rwm(n.permissions)}
@@ -135,6 +140,7 @@ def edits(grant: ContainerEdits, groups: Sequence[int]) -> Edits:
         ],
         "env": [f"{key}={value}" for key, value in grant.env.items() if key],
         "additionalGids": list(groups),
+        "hooks": [{"hookName": "createContainer", "path": each[0], "args": each} for each in hooks],
     }
     return {key: value for key, value in parts.items() if value}
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fastdp.allocations.gate import Refused
 from fastdp.allocations.replay import uses_spec
-from fastdp.inventory.capabilities import AddsEdits, KeepsFiles
+from fastdp.inventory.capabilities import AddsEdits, KeepsFiles, MakesFiles
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
 from fastdp.inventory.snapshot import Snapshot
@@ -62,7 +62,7 @@ class Editor:
                 for unit, kind, *_ in entries:
                     if not kind.is_current(unit):
                         raise Error(f"{unit.name} has just changed")
-                if entries and isinstance(kind := entries[0].kind, KeepsFiles):
+                if entries and isinstance(kind := entries[0].kind, MakesFiles):
                     kind.make_files(first.terms.resource, [each.unit for each in entries])
             except (Error, OSError) as error:
                 raise Refused("other", str(error)) from None
@@ -117,7 +117,7 @@ def unselected(placement: Placement) -> Iterator[tuple[str, Item]]:
 
 
 def _make_files(item: Item, together: Sequence[Item]) -> None:
-    if isinstance(item.kind, KeepsFiles):
+    if isinstance(item.kind, MakesFiles):
         item.kind.make_files(item.resource.name, [each.unit for each in together])
 
 

@@ -51,7 +51,7 @@ class Gate:
 
     def __init__(
         self,
-        lock: threading.Lock,
+        lock: threading.RLock,
         snapshot: Callable[[], Snapshot],
         counters: Counters,
         on_grant: Callable[[], object],

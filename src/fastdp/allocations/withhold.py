@@ -159,8 +159,8 @@ def _kept_under(allocation: Allocation, snapshot: Snapshot, existing: Set[str]) 
     """The unit whose health its IDs show. None if they are on offer anyway, or it has gone."""
     terms, placement = allocation.terms, snapshot.placement
     if terms.naming in placement.by_naming:
-        is_cordoned = any(each.check == "cordon" for each in snapshot.faults.get(terms.key, ()))
-        return terms.key if is_cordoned or terms.key in snapshot.withheld else None
+        is_spared = any(not each.loses_work for each in snapshot.faults.get(terms.key, ()))
+        return terms.key if is_spared or terms.key in snapshot.withheld else None
     if terms.key in placement.by_key and not has_lost_its_gpu(allocation, placement):
         return terms.key
     reached = {placement.by_node[node].key for node in terms.nodes & placement.by_node.keys()}

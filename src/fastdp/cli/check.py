@@ -35,7 +35,7 @@ def _pools(config: Config) -> Iterator[tuple[file.Selector, Sequence[Resource]]]
     texts, selectors = load.read(config), list[file.Selector]()
 
     def note(selector: file.Selector) -> bool:
-        if selector not in selectors:
+        if selector not in selectors and "*" not in selector.values():
             selectors.append(selector)
         return False
 

@@ -9,7 +9,7 @@ from fastdp.model import Error
 from fastdp.runtime import logs
 from fastdp.settings import Resource
 
-_COMMANDS = ("list", "status", "check", "cordon", "uncordon", "clear", "demo")
+_COMMANDS = ("list", "status", "check", "cordon", "uncordon", "clear", "pause", "resume", "demo")
 _USAGE = """\
 fastdp gives Kubernetes pods their GPUs.
   fastdp [flags]                  serve the kubelet
@@ -19,6 +19,7 @@ fastdp gives Kubernetes pods their GPUs.
   fastdp cordon DEVICE [--reason TEXT]
   fastdp uncordon DEVICE          take a device out of service, and put it back
   fastdp clear DEVICE             end a lasting fault, such as a wedge, or forget a missing GPU
+  fastdp pause, fastdp resume     let go of NVIDIA's driver, as for a reset, and take it up again
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 
@@ -65,6 +66,10 @@ def run(
             clear(given.state_dir, device)
         case ["cordon" | "uncordon" | "clear" as command]:
             raise Error(f"{command} needs a DEVICE: a bus address, or a name like card0")
+        case ["pause" | "resume" as verb]:
+            from fastdp.cli import pause
+
+            pause.run(given.state_dir, verb)
         case ["demo"]:
             from fastdp.cli import demo
 

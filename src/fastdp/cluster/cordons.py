@@ -93,7 +93,8 @@ def _faults(cordons: Mapping[str, Cordon]) -> Faults:
     for name, (reason, since, targets) in cordons.items():
         text = f"cordoned by annotation: {reason}" if reason else "cordoned by annotation"
         for target in targets or [_spelled_out(name)]:
-            faults[target] = (*faults.get(target, ()), Fault("cordon", text, since))
+            cordon = Fault("cordon", text, since, loses_work=False)
+            faults[target] = (*faults.get(target, ()), cordon)
     return faults
 
 

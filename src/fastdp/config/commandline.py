@@ -32,7 +32,9 @@ _USUAL = (*_INTEL, *KNOWN_RESOURCES, _NVIDIA)
 def to_config(given: Flags, plugins: Sequence[Resource] = ()) -> Config:
     """`plugins` are a library user's resources. With any, the default GPUs are not served."""
     config = to_config_anywhere(given, plugins)
-    for flag, path in zip(("prefix", "dev-root", "cgroup-root"), config.host, strict=True):
+    for flag, path in zip(
+        ("prefix", "dev-root", "cgroup-root", "host-root"), config.host, strict=True
+    ):
         if path and not os.path.isdir(path):
             raise Error(f"--{flag} {path}: no such directory")
     if config.cluster.is_used or config.dra or config.enforce.means:
@@ -61,7 +63,9 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
         resources=(),
         file=given.config or None,
         defaults=defaults,
-        host=Host(given.prefix.rstrip("/"), given.dev_root, given.cgroup_root),
+        host=Host(
+            given.prefix.rstrip("/"), given.dev_root, given.cgroup_root, given.host_root.rstrip("/")
+        ),
         kubelet=settings.KubeletConfig(
             given.registration,
             given.plugin_directory or given.device_plugin_path,
@@ -212,7 +216,7 @@ def _named(given: Flags, config: Config, *, use_default: bool) -> list[Resource]
 def _gpus(name: str, driver: str | None, config: Config) -> Resource:
     defaults = config.defaults
     if name == _NVIDIA and not driver:
-        from fastdp.kinds.nvml import selection
+        from fastdp.kinds.nvidia import selection
 
         request = selection.request(selection.Selector(), config.nvidia.flags)
         return Resource(

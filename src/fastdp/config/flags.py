@@ -118,12 +118,14 @@ class Flags(FlagSet):
     cdi_render_group = Switch("with --cdi or --dra, let non-root pods open their GPU")
 
     _nvidia = Heading("NVIDIA GPUs (as in NVIDIA's plugin; each has a variable, like MIG_STRATEGY)")
-    config_file = Flag("FILE", "in NVIDIA's format; edits apply live", _optional_path)
-    mig_strategy = OptionalFlag("S", "none, single, mixed", str, "none")
+    config_file = Flag("FILE", "in NVIDIA's format, or a folder of named ones", _optional_path)
+    mig_strategy = OptionalFlag("S", "none, single, mixed; under --dra, mixed", str, "none")
     device_list_strategy = RepeatedFlag("S", "envvar, volume-mounts, cdi-cri, cdi-annotations", str)
     device_id_strategy = OptionalFlag("S", "uuid or index", str, "uuid")
     pass_device_specs = OptionalSwitch("give containers the device nodes too")
-    nvidia_driver_root = OptionalFlag("DIR", "where the driver is installed", str, "/")
+    nvidia_driver_root = OptionalFlag(
+        "DIR", "where the host has the driver, if it is not found", str
+    )
     fail_on_init_error = OptionalSwitch("exit if NVML does not start; =false waits for it", "true")
 
     _dra = Heading("Dynamic Resource Allocation")
@@ -182,6 +184,7 @@ class Flags(FlagSet):
         "DIR", "where the host's /dev is mounted; replies still say /dev", _optional_path
     )
     cgroup_root = Flag("DIR", "where the host's /sys/fs/cgroup is mounted", _optional_path)
+    host_root = Flag("DIR", "where the host's / is mounted, for NVIDIA's driver", _optional_path)
     prefix = Flag("DIR", "use DIR/sys and DIR/dev, in replies too", _optional_path)
 
     _other = Heading("Other")

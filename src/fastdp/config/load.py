@@ -1,20 +1,43 @@
 """The resources that the flags, --config and --config-file give together."""
 
+import os
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from fastdp.config import file
+from fastdp.host.files import list_folder
 from fastdp.parsing import document
 from fastdp.settings import Config, Resource
+
+_SAVE_TIME = 0.1  # Seconds that an editor may leave a file empty while it writes it.
 
 
 def read(config: Config) -> dict[str, str]:
     """The text of each file, by its path."""
-    return {path: document.read(path) for path in config.files}
+    texts = {config.file: document.read(config.file)} if config.file else {}
+    if (path := config.nvidia.file) and os.path.isdir(path):
+        # A ConfigMap's own entries start with dots.
+        paths = [f"{path}/{name}" for name in list_folder(path) if not name.startswith(".")]
+        return texts | {each: _read_nvidias(each) for each in paths}
+    return texts | {path: _read_nvidias(path)} if path else texts
+
+
+def _read_nvidias(path: str) -> str:
+    """An empty one means the defaults. NVIDIA's config manager says so by a link to /dev/null."""
+    if os.path.realpath(path) == os.devnull:
+        return ""
+    if text := document.read(path):
+        return text
+    time.sleep(_SAVE_TIME)
+    return document.read(path)
 
 
 def matches(labels: Mapping[str, str] | None, selector: file.Selector) -> bool | None:
-    return None if labels is None else selector.items() <= labels.items()
+    """The value * asks only for the label."""
+    if labels is None:
+        return None
+    return all(key in labels and value in ("*", labels[key]) for key, value in selector.items())
 
 
 def resources(
@@ -23,18 +46,23 @@ def resources(
     found = config.resources
     if config.file:
         found = file.resources(texts[config.file], config.file, config, matches)
-    if path := config.nvidia.file:
-        from fastdp.kinds.nvml import configfile
+    if not (path := config.nvidia.file):
+        return found
+    from fastdp.kinds.nvidia import configfile, named
 
-        options, warnings = configfile.parse(texts[path], path, config.nvidia.flags)
-        found = tuple(
-            replace(
-                each,
-                source=each.source._replace(options=options),
-                warnings=(*each.warnings, *warnings),
-            )
-            if each.kind == "nvidia"
-            else each
-            for each in found
+    if path not in texts:
+        names = [os.path.basename(each) for each in texts if os.path.dirname(each) == path]
+        if (name := named.choose(path, names, matches)) is None:
+            return tuple(each for each in found if each.kind != "nvidia")
+        path = f"{path}/{name}"
+    options, warnings = configfile.parse(texts.get(path, ""), path, config.nvidia.flags)
+    return tuple(
+        replace(
+            each,
+            source=each.source._replace(options=options),
+            warnings=(*each.warnings, *warnings),
         )
-    return found
+        if each.kind == "nvidia"
+        else each
+        for each in found
+    )

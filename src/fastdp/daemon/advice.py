@@ -30,13 +30,20 @@ class Advisor:
         roster.subscribe(self.worker.wake)
 
     def note(self, snapshot: Snapshot) -> None:
-        seen = snapshot.placement, snapshot.causes.get("cordon"), snapshot.reservations.keys()
+        seen = (
+            snapshot.placement,
+            snapshot.causes.get("cordon"),
+            snapshot.reservations.keys(),
+            snapshot.pending,
+        )
         if seen != self._seen:
             self._seen = seen
             self.worker.wake()
 
     def _advise(self) -> None:
         config, snapshot = self._config, self._snapshot()
+        if snapshot.pending:
+            return
         lines = {(logging.INFO, str(each)) for each in missing_devices(snapshot.placement)}
         if config.state_dir:  # Otherwise it is a library user's plugin, which has no flags.
             lines |= {(logging.WARNING, str(each)) for each in unserved(snapshot, config.host)}
@@ -51,7 +58,12 @@ class Advisor:
             *warnings(config, snapshot.placement),
             *(f"the cordon file for {name} matches no device" for name in sorted(cordons)),
         ]
-        self._notices.post(self, [Notice("CheckSettings", text) for text in texts])
+        ailing = [
+            Notice("DeviceNeedsAttention", f"{unit} stays in service, but {text}")
+            for unit, kind, *_ in snapshot.placement.entries
+            for text in kind.warnings(unit)
+        ]
+        self._notices.post(self, [*(Notice("CheckSettings", text) for text in texts), *ailing])
 
 
 def warnings(config: Config, placement: Placement) -> list[str]:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from fastdp.daemon import listing
 from fastdp.daemon.core import Core
 from fastdp.health import clearing
+from fastdp.inventory.capabilities import HoldsDriver
 from fastdp.inventory.lookup import look_up
 from fastdp.inventory.placement import reached_by
 from fastdp.inventory.terms import pods_of
-from fastdp.model import explain
+from fastdp.model import Error, explain
 from fastdp.observe.control import Answer, Reached
 from fastdp.observe.view import Record, View
 
@@ -21,6 +22,8 @@ class Answers:
             "reach": self._reach,
             "clear": self._clear,
             "status": self._status,
+            "pause": lambda _: self._with_drivers(lambda kind: kind.pause()),
+            "resume": lambda _: self._with_drivers(lambda kind: kind.resume()),
             "list": lambda _: listing.describe(core.config, core.snapshot(), knows_health=True),
         }
 
@@ -46,6 +49,13 @@ class Answers:
         core = self._core
         forgotten = clearing.forget(core.snapshot(), core.roster, core.reconciler.unlist, name)
         return forgotten or clearing.clear(core.snapshot, core.health.table, name)
+
+    def _with_drivers(self, act: Callable[[HoldsDriver], bool]) -> Record:
+        kinds = (each for each in self._core.kinds.loaded.values() if isinstance(each, HoldsDriver))
+        try:
+            return {"done": any(list(map(act, kinds)))}
+        except Error as error:
+            return {"error": str(error)}
 
     def _status(self, _: str) -> Record:
         self._core.refreshed()

@@ -13,6 +13,7 @@ from fastdp.cluster.rejected import delete_rejected
 from fastdp.daemon.core import Core
 from fastdp.health.notices import Notice
 from fastdp.inventory.capabilities import LabelsNode
+from fastdp.model import is_lost
 from fastdp.runtime.periodic import Periodic
 
 
@@ -51,7 +52,7 @@ class Cluster:
 
     def unready(self) -> list[str]:
         is_waiting = self._labels and self._labels.current is None
-        return ["a nodeSelector waits for the node's labels"] if is_waiting else []
+        return ["the config waits for the node's labels"] if is_waiting else []
 
     @cached_property
     def _watch(self) -> NodeWatch:
@@ -101,12 +102,20 @@ class Cluster:
             for name, items in snapshot.placement.by_resource.items():
                 found |= labels.describe(name, snapshot.present(items))
             present = snapshot.present(snapshot.placement.items)
-            for kind in self._core.kinds.loaded.values():
+            for kind, units in snapshot.placement.found:
                 if isinstance(kind, LabelsNode):
-                    found |= kind.labels([item for item in present if item.kind is kind])
+                    found |= kind.labels(
+                        [item for item in present if item.kind is kind],
+                        [each for each in units if not is_lost(snapshot.faults.get(each.key, ()))],
+                        [each for each, its in snapshot.placement.resources.items() if its is kind],
+                    )
             return found | dict(fixed)
 
-        sync = labels.Labeller(self.api, self._node, wanted).sync
+        def sync() -> None:
+            if not self._core.snapshot().pending:  # Labels must not vanish at each start.
+                labeller.sync()
+
+        labeller = labels.Labeller(self.api, self._node, wanted)
         worker = Periodic("label the node", sync, self._core.config.check_period, 0.5)
         self.workers["labels"] = worker
         self._core.reconciler.follow_devices(worker.wake)

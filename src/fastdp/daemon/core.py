@@ -64,7 +64,9 @@ class Core:
             resend=self.servers.resend,
             resized=record.resized,
         )
-        self.health = Health(config, reconciler.set_faults, self.writer, supervisor)
+        self.health = Health(
+            config, reconciler.set_faults, reconciler.condemn, self.writer, supervisor
+        )
         self.changes, self.roster = ChangeLog(self.counters), Roster(config.state_dir, self.writer)
         reconciler.follow_devices(self.roster.note)
         for follower in (self.changes.note, record.save, self._hurry):

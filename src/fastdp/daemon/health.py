@@ -21,6 +21,7 @@ class Health:
         self,
         config: Config,
         set_faults: Callable[[str, Faults], None],
+        on_condemned: Callable[[str, Callable[[], None]], None],
         writer: Writer,
         supervisor: Supervisor,
     ) -> None:
@@ -29,7 +30,11 @@ class Health:
         if config.state_dir:
             writer.add_chore(self.wedges.reload)
         self.table = FaultTable(
-            config.health, self.wedges, on_faults=partial(set_faults, "health"), on_work=work.set
+            config.health,
+            self.wedges,
+            on_faults=partial(set_faults, "health"),
+            on_work=work.set,
+            on_condemned=on_condemned,
         )
         self._poller = supervisor.start("health", Poller(self.table, config.health.period, work))
         self._extras: Worker | None = None

@@ -52,7 +52,7 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
     resolver = Resolver(placement, reading, ours, cordons, observed.boot_id)
     holders = holders_of(reading, observed.claims)
     allocations = [*resolver.resolve(holders, earlier.every_allocation(), grants), *grants]
-    reservations = _reserve(observed, earlier.reservations, placement, resolver, ours)
+    reservations = _reserve(observed, earlier, placement, resolver, ours)
     withheld = withhold.withhold(placement, allocations, reservations, reading)
     for item in placement.items:
         if item.unit.key not in withheld:
@@ -67,8 +67,9 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
         reservations=reservations,
         withheld=withheld,
         knows_pods=not reading.pods_problem,
+        pending=frozenset(scan.kind.name for scan in observed.scans if scan.is_pending),
     ).with_causes(_causes(observed, placement, earlier.causes.get("device", {})))
-    return _with_plugins(snapshot, observed)
+    return _with_plugins(snapshot, observed, earlier)
 
 
 def validate(found: Found, configured: Sequence[Resource]) -> None:
@@ -130,24 +131,24 @@ def _causes(observed: Observed, placement: Placement, known: Faults) -> dict[str
 
 def _reserve(
     observed: Observed,
-    earlier: Mapping[Terms, Reservation],
+    earlier: Snapshot,
     placement: Placement,
     resolver: Resolver,
     ours: Set[str],
 ) -> dict[Terms, Reservation]:
     """The fence: terms stay reserved until a sound reading begins after their last grant."""
     reading, reserved = observed.reading, {}
-    for terms, (until, _) in earlier.items():
+    for terms, (until, _) in earlier.reservations.items():
         if until == math.inf:  # Our own grants are known, but slices take a moment to withdraw.
             until = observed.time + SETTLE * terms.is_dra
         is_doubtful = observed.claims.problem if terms.is_dra else reading.checkpoint_problem
         if is_doubtful or reading.began <= until:
             reserved[terms] = Reservation(until)
     # Whoever had our names before this start may be granting until we have registered.
-    for name in ours if reading.is_first else ():
+    for name in ours if reading.is_first or earlier.pending else ():
         if slug(name) not in reading.peers.serving:
-            before = resolver.terms_of_list(name)
-            reserved |= dict.fromkeys(before, Reservation(reading.began + SETTLE))
+            began = observed.time if earlier.pending else reading.began
+            reserved |= dict.fromkeys(resolver.terms_of_list(name), Reservation(began + SETTLE))
     elsewhere = _offered_elsewhere(reading, placement, resolver)
     return reserved | dict.fromkeys(elsewhere, Reservation(reading.began + SETTLE, True))
 
@@ -169,7 +170,7 @@ def _offered_elsewhere(
                 yield item.terms._replace(plugin=driver, naming="")
 
 
-def _with_plugins(snapshot: Snapshot, observed: Observed) -> Snapshot:
+def _with_plugins(snapshot: Snapshot, observed: Observed, last: Snapshot) -> Snapshot:
     """An earlier name or API is served while a pod holds it, unless another instance serves it."""
     placement, serving = snapshot.placement, observed.reading.peers.serving
     earlier = {terms.plugin for terms in snapshot.reservations if terms.is_dra}
@@ -182,4 +183,7 @@ def _with_plugins(snapshot: Snapshot, observed: Observed) -> Snapshot:
     if not any(lists.values()) and not all(each.is_ours for each in blockers):
         lists[BYSTANDER] = ()
     drivers = frozenset(name for name in served if is_driver(name))
+    if snapshot.pending:  # A name that we took with no devices yet would fail its pods.
+        ready = {*last.lists, *last.drivers, *filter(placement.of_plugin, placement.plugins)}
+        lists, drivers = {name: lists[name] for name in lists if name in ready}, drivers & ready
     return snapshot._replace(lists=lists, drivers=drivers)

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.streams import Streams
 from fastdp.inventory.terms import Allocation, Origin
 from fastdp.inventory.unit import Unit
+from fastdp.inventory.verdicts import Readings
 from fastdp.model import Faults
 from fastdp.runtime.latency import HEAD_START, event_time
 from fastdp.settings import Resource
@@ -39,7 +40,7 @@ class Reconciler:
         self._observed = Observed(boot_id=boot_id(host))
         self._sources: Sequence[Source] | None = None  # None until it has been configured.
         self._changed_at: float | None = None  # When the oldest change that is not planned came.
-        self._lock, self._wake, self._stopped = threading.Lock(), threading.Event(), False
+        self._lock, self._wake, self._stopped = threading.RLock(), threading.Event(), False
         self._followers: list[Callable[[Snapshot], object]] = []
         self._news: deque[tuple[float, Snapshot]] = deque()  # With the time to tell the followers.
         self.streams = Streams()
@@ -82,8 +83,17 @@ class Reconciler:
             if origin == "health":
                 self._observed = self._observed._replace(causes=causes)
                 self._publish_faults(origin, faults)
+                if not all(each.loses_work for found in faults.values() for each in found):
+                    self._note()  # Sparing the holders needs a plan.
             elif causes != self._observed.causes:  # A cordon needs a plan, to spare the holders.
                 self._note(causes=causes)
+
+    def condemn(self, key: str, add_fault: Callable[[], None]) -> None:
+        """The kubelet hears first, and no other snapshot comes before the one with the fault."""
+        with self._lock:
+            if plugin := self._snapshot.placement.alone.get(key):
+                self.streams.send_loss(plugin, key)
+            add_fault()
 
     def lose(self, source: "Source", key: str, reason: str) -> None:
         """The kubelet hears first, and the snapshot follows."""
@@ -174,16 +184,21 @@ class Reconciler:
 class Source:
     """The Reporter that one of a kind's threads is given."""
 
-    def __init__(self, kind: Kind, reconciler: Reconciler, faults: FaultTable) -> None:
-        self.scan, self.present = Scan(kind), set[str]()
+    def __init__(
+        self, kind: Kind, reconciler: Reconciler, faults: FaultTable, *, is_alone: bool
+    ) -> None:
+        self.scan, self.present = Scan(kind, is_pending=kind.is_hardware), set[str]()
+        self.is_alone = is_alone
         self._reconciler, self._faults = reconciler, faults
         self.lose = partial(reconciler.lose, self)  # A method would add to the latency.
-        self.amend = faults.amend
+        self.amend, self.condemn = faults.amend, faults.condemn
 
-    def report(self, units: Sequence[Unit]) -> float:
+    def report(self, units: Sequence[Unit], readings: Mapping[str, Readings] = {}) -> float:
         earlier, scan = self.scan, self.scan.finding(units, now := time.time())
         if scan.kind.is_hardware:  # This comes first, so a new unit is listed with its faults.
             self._faults.track(scan)
+            for unit in (unit for unit in units if unit.key in readings):
+                self._faults.record(unit, readings[unit.key])
         if scan != earlier:
             self.scan, self.present = scan, {unit.key for unit in scan.units} - scan.lost.keys()
             self._reconciler.observe()

@@ -1,6 +1,7 @@
 """Applies the config files at the start, and again after each edit or change of node labels."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,7 +37,7 @@ class Reloader:
         self._applied = Inputs({}, {})
         self._resources: Sequence[Resource] = ()
         self._follower = self.worker = Follower(
-            lambda: [*core.config.files, *self._named],
+            lambda: list(dict.fromkeys([*core.config.files, *self._applied.texts, *self._named])),
             lambda: self._refresh() if self._follower else self._start(),
             min(core.config.check_period, RESCAN_PERIOD),
             on_problem=self._refuse,
@@ -50,13 +51,18 @@ class Reloader:
             self._refusals.recall(inputs)  # They are valid now, so the next refresh removes it.
         except Error:
             last_good = self._refusals.recall(self._tried) if self._tried else None
-            if not last_good or last_good.texts.keys() != set(self._config.files):
+            if not last_good or not self._has_our_files(last_good):
                 raise
             log.warning("the config was refused before this start: serving the last good one")
             texts, labels = last_good
             self._apply(
                 last_good, load.resources(texts, self._config, partial(load.matches, labels))
             )
+
+    def _has_our_files(self, inputs: Inputs) -> bool:
+        """One of ours may be a folder."""
+        ours = set(self._config.files)
+        return ours == {path if path in ours else os.path.dirname(path) for path in inputs.texts}
 
     def _refresh(self) -> None:
         inputs = self._read()

@@ -79,7 +79,8 @@ class Servers:
 
     def unready(self) -> list[str]:
         """An earlier name that is served only for its holders does not count."""
-        placement, reasons = self._snapshot().placement, []
+        snapshot = self._snapshot()
+        placement, reasons = snapshot.placement, [f"{k}: starting" for k in snapshot.pending]
         for plugin, resources in placement.plugins.items():
             server = self._servers.get(plugin)
             why = server.unready() if server else "its socket is not open yet"

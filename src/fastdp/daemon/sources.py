@@ -50,7 +50,8 @@ class Sources:
         # Hardware stays watched when its last resource goes, or its uevents would be missed.
         hardware = [kind.name for kind, _ in self._running if kind.is_hardware]
         batches = self._kinds.batches(resources, also=hardware)
-        return {batch: self._running.get(batch) or self._make(*batch) for batch in batches}
+        is_alone = len({resource.kind for resource in resources}) == 1
+        return {each: self._running.get(each) or self._make(*each, is_alone) for each in batches}
 
     def switch_to(self, sources: Running) -> None:
         for batch in self._running.keys() - sources.keys():
@@ -59,6 +60,8 @@ class Sources:
             self._supervisor.start(batch[0].name, sources[batch][1])
         self._running = sources
 
-    def _make(self, kind: Kind, resources: Sequence[Resource]) -> tuple[Source, Worker]:
-        source = Source(kind, self._reconciler, self._faults)
+    def _make(
+        self, kind: Kind, resources: Sequence[Resource], is_alone: bool
+    ) -> tuple[Source, Worker]:
+        source = Source(kind, self._reconciler, self._faults, is_alone=is_alone)
         return source, kind.watch(resources, source)

@@ -34,7 +34,8 @@ def try_out(found: Found, resources: Sequence[Resource]) -> Snapshot:
 def _matches(config: Config, selector: Mapping[str, str]) -> bool:
     """Goes by the labels that a daemon on this node last saw."""
     from fastdp.cluster.node import stored_labels
+    from fastdp.config import load
 
     if (labels := stored_labels(config.state_dir)) is None:
         log.warning("no daemon has seen this node's labels, so %s counts as unmet", dict(selector))
-    return selector.items() <= (labels or {}).items()
+    return bool(load.matches(labels, selector))

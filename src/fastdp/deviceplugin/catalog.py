@@ -24,7 +24,7 @@ class _Encoded(NamedTuple):
 
     def under(self, faults: Faults) -> bytes:
         own = faults.get(self.row.key)
-        is_spared = own and self.row.is_held and all(each.check == "cordon" for each in own)
+        is_spared = own and self.row.is_held and not any(each.loses_work for each in own)
         return self.unhealthy if own and not is_spared else self.healthy
 
 

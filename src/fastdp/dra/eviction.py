@@ -10,7 +10,6 @@ from fastdp.health.notices import Notice, Notices
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Pod
 
-_HARMLESS = ("cordon", "extra")  # Neither harms a pod that is running already.
 _RETRY, _RECHECK = 1.0, 30.0  # Seconds, after a failed look and for a claim that is in the way.
 
 ClaimName = tuple[str, str]
@@ -35,7 +34,7 @@ class Evictions:
         for name, item in snapshot.placement.by_id(self._driver).items():
             if not (faults := snapshot.faults_of(item)):
                 self._refused.pop(name, None)
-            began = [f.since for f in faults if not f.is_passing and f.check not in _HARMLESS]
+            began = [f.since for f in faults if f.loses_work and not f.is_passing]
             if (wait := min(began, default=math.inf) + self._grace - time.time()) > 0:
                 waits.append(wait)
                 continue

@@ -40,7 +40,8 @@ class Cordons:
                 reason = " ".join(text.split())
             except (Error, UnicodeError):  # The file cordons the device whatever it holds.
                 reason = ""
-            cordons[name] = Fault("cordon", f"cordoned: {reason}" if reason else "cordoned", since)
+            text = f"cordoned: {reason}" if reason else "cordoned"
+            cordons[name] = Fault("cordon", text, since, loses_work=False)
         return cordons
 
     def make_folder(self) -> None:

@@ -23,7 +23,7 @@ class ExtraNodes:
         """A fault for each missing node, by the path that replies give it."""
         self._faults = {
             reported: self._faults.get(
-                reported, (Fault("extra", f"{path} is missing", time.time()),)
+                reported, (Fault("extra", f"{path} is missing", time.time(), loses_work=False),)
             )
             for reported, path in self._nodes.items()
             if not os.path.exists(self._host.resolve(path)) and self._can_see(path)

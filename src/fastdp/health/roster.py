@@ -63,8 +63,8 @@ class Roster:
 
     def missing(self, snapshot: Snapshot) -> list[Gpu]:
         """Nothing is known of a kind that is not scanned."""
-        scanned, present = {kind.name for kind, _ in snapshot.placement.found}, _present(snapshot)
-        gpus = sorted(self._gpus.values())
+        scanned = {kind.name for kind, _ in snapshot.placement.found} - snapshot.pending
+        gpus, present = sorted(self._gpus.values()), _present(snapshot)
         return [gpu for gpu in gpus if gpu.kind in scanned and _is_gone(gpu, present)]
 
     def forget(self, key: str) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from fastdp.health.wedges import Wedges
 from fastdp.inventory import verdicts as rules
+from fastdp.inventory.capabilities import ReviewsFaults
 from fastdp.inventory.kind import Kind
 from fastdp.inventory.scan import Scan
 from fastdp.inventory.unit import Unit
@@ -26,11 +27,15 @@ class FaultTable:
         *,
         on_faults: Callable[[Faults], None],
         on_work: Callable[[], None],
+        on_condemned: Callable[[str, Callable[[], None]], None],
     ) -> None:
-        """`on_work` is called when there is a new unit to poll, or an earlier expiry."""
+        """`on_work` is called when there is a new unit to poll, or an earlier expiry.
+
+        `on_condemned` gets the key of a unit that is about to fail, and the step that fails it.
+        """
         self._config, self._wedges = config, wedges
         self._on_faults, self._on_work = on_faults, on_work
-        self._lock = threading.Lock()
+        self._on_condemned, self._lock = on_condemned, threading.RLock()
         self._scans: dict[Kind, Scan] = {}
         self._units: dict[str, Unit] = {}  # By key, like `_verdicts`.
         self._verdicts: dict[str, Verdicts] = {}  # Has only the units that have any.
@@ -44,7 +49,7 @@ class FaultTable:
         if scan.kind not in self._scans:
             # The kind is listening by now, so no event falls between the records and its own.
             self._wedges.reload()
-        fresh = {unit.key: self._recall(unit) for unit in scan.units if not self._knows(unit)}
+        fresh = {u.key: self._recall(scan.kind, u) for u in scan.units if not self._knows(u)}
         with self._lock:
             self._scans = {**self._scans, scan.kind: scan}
             # Another kind's new units are left for its own call, which recalls their faults.
@@ -75,6 +80,10 @@ class FaultTable:
         if _expiry(new) < _expiry(old):
             self._on_work()
 
+    def condemn(self, key: str, rule: Rule) -> None:
+        with self._lock:
+            self._on_condemned(key, partial(self.amend, key, rule))
+
     def record(self, unit: Unit, readings: Readings) -> None:
         def apply(verdicts: Verdicts, now: Moment) -> Verdicts:
             for check, reason in readings.items():
@@ -96,20 +105,23 @@ class FaultTable:
 
     def _recall_late(self) -> None:
         """Takes up lasting faults that another instance saved after this one had started."""
-        for unit in self._units.copy().values():
-            late = {check: v for check, v in self._recall(unit).items() if v.until == math.inf}
+        for kind, unit in [(s.kind, unit) for s in self._scans.values() for unit in s.units]:
+            late = {c: v for c, v in self._recall(kind, unit).items() if v.until == math.inf}
             if late.keys() - self._verdicts.get(unit.key, {}).keys():
-                self.amend(unit.key, partial(self._merge_saved, unit), unit)
+                self.amend(unit.key, partial(self._merge_saved, kind, unit), unit)
 
-    def _merge_saved(self, unit: Unit, verdicts: Verdicts, _now: Moment) -> Verdicts:
-        return {**self._recall(unit), **verdicts}
+    def _merge_saved(self, kind: Kind, unit: Unit, verdicts: Verdicts, _now: Moment) -> Verdicts:
+        return {**self._recall(kind, unit), **verdicts}
 
     def _knows(self, unit: Unit) -> bool:
         known = self._units.get(unit.key)
         return known is not None and known.hardware.binding == unit.hardware.binding
 
-    def _recall(self, unit: Unit) -> Verdicts:
-        return self._enabled({verdict.fault.check: verdict for verdict in self._wedges.load(unit)})
+    def _recall(self, kind: Kind, unit: Unit) -> Verdicts:
+        stored = self._wedges.load(unit)
+        if isinstance(kind, ReviewsFaults):
+            stored = [v._replace(fault=fault) for v in stored if (fault := kind.review(v.fault))]
+        return self._enabled({verdict.fault.check: verdict for verdict in stored})
 
     def _enabled(self, verdicts: Verdicts) -> Verdicts:
         return {check: v for check, v in verdicts.items() if check not in self._config.disabled}

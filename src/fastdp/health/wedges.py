@@ -71,7 +71,7 @@ class Wedges:
                 "since": since,
                 "until": None if until == math.inf else until,
             }
-            for (check, reason, since, _), until, _ in verdicts
+            for (check, reason, since, *_), until, _ in verdicts
         ]
         stored = {"boot_id": self._boot_id, "node": unit.hardware.binding, "faults": faults}
         path = f"{self._folder}/{quote(unit.key, safe=':+@,=')}.json"

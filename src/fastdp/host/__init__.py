@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 
 class Host(NamedTuple):
-    """The values of --prefix, --dev-root and --cgroup-root, which move the node's files."""
+    """The values of --prefix, --dev-root, --cgroup-root and --host-root, which move its files."""
 
     prefix: str = ""
     dev_root: str = ""
     cgroup_root: str = ""
+    root: str = ""
 
     @property
     def sys(self) -> str:
@@ -53,6 +54,13 @@ class Host(NamedTuple):
         """What a path of the node leads to, as the node spells it."""
         resolved, dev = self.resolve(path), os.path.realpath(self.dev)
         return f"/dev{resolved[len(dev) :]}" if f"{resolved}/".startswith(f"{dev}/") else resolved
+
+
+def is_the_nodes(folder: str) -> bool:
+    """In a pod, only a folder that is mounted into it belongs to the node."""
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return True
+    return os.path.isdir(folder) and os.stat(folder).st_dev != os.stat("/").st_dev
 
 
 @cache

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from fastdp.inventory.kind import Item
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Readings
-from fastdp.model import Container, ContainerEdits, Use
+from fastdp.model import Container, ContainerEdits, Fault, Use
 from fastdp.settings import Resource
 
 
@@ -33,11 +33,13 @@ class ValidatesRequests(ABC):
         """Raises Error if one container may not have all of these IDs."""
 
 
-class KeepsFiles(ABC):
+class MakesFiles(ABC):
     @abstractmethod
     def make_files(self, resource: str, units: Sequence[Unit]) -> None:
         """Makes the host files for a container with these units, or soon raises Error."""
 
+
+class KeepsFiles(MakesFiles):
     @abstractmethod
     def keep_files(self, resource: str, present: Sequence[Unit]) -> None:
         """Updates the host files that earlier replies named. The kubelet replays those replies."""
@@ -53,10 +55,30 @@ class HasSensors(ABC):
         """A function to poll for the unit's health, until its binding changes. That may block."""
 
 
+class ReviewsFaults(ABC):
+    @abstractmethod
+    def review(self, fault: Fault) -> Fault | None:
+        """What a stored fault amounts to under the present settings."""
+
+
+class HoldsDriver(ABC):
+    """It keeps a driver open, which a reset or an upgrade cannot bear."""
+
+    @abstractmethod
+    def pause(self) -> bool:
+        """Takes its units out of service and lets go. False if it has no driver. Raises Error."""
+
+    @abstractmethod
+    def resume(self) -> bool:
+        """Returns whether it was paused."""
+
+
 class LabelsNode(ABC):
     @abstractmethod
-    def labels(self, present: Sequence[Item]) -> Mapping[str, str]:
-        """Node labels for its items in every resource, besides or in place of the general ones."""
+    def labels(
+        self, present: Sequence[Item], units: Sequence[Unit], resources: Sequence[Resource]
+    ) -> Mapping[str, str]:
+        """Node labels, besides or in place of the general ones. All three are the kind's own."""
 
 
 class MeasuresUsage(ABC):

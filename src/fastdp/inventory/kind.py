@@ -2,14 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fastdp.host import boot_id
 from fastdp.host.follow import Follower
 from fastdp.inventory.terms import Terms, naming, parts_of
 from fastdp.inventory.unit import Facts, Skip, Unit
-from fastdp.inventory.verdicts import Rule
+from fastdp.inventory.verdicts import Readings, Rule
 from fastdp.model import Device
 from fastdp.parsing.names import unique_label
 from fastdp.runtime.supervisor import Worker
@@ -85,14 +85,23 @@ def _dra_names(unit: Unit, resource: Resource, device: Device) -> list[str]:
 class Reporter(Protocol):
     """All that a kind's thread may call."""
 
-    def report(self, units: Sequence[Unit]) -> float:
-        """Takes every unit that exists now. Returns the seconds within which to report again."""
+    is_alone: bool
+    """No other kind's devices would wait for a slow first report."""
+
+    def report(self, units: Sequence[Unit], readings: Mapping[str, Readings] = ...) -> float:
+        """Takes every unit that exists now. Returns the seconds within which to report again.
+
+        `readings` are by key. No list shows a new unit without them.
+        """
 
     def lose(self, key: str, reason: str) -> None:
         """Tells the kubelet of a vanished unit by the quickest route: no I/O and no placement."""
 
     def amend(self, key: str, rule: Rule) -> None:
         """Changes a unit's faults, for an event such as a wedge."""
+
+    def condemn(self, key: str, rule: Rule) -> None:
+        """Like `amend`, and quicker, for a rule that is sure to add a fault that loses work."""
 
     def follow(self, follower: Callable[["Snapshot"], object]) -> Callable[[], "Snapshot"]:
         """For a kind that is made of other kinds' devices. Returns a way to read the snapshot."""
@@ -137,7 +146,10 @@ class Kind(ABC):
         return ()
 
     def watch(self, resources: Sequence[Resource], to: Reporter) -> Worker:
-        """Reports once, and returns the thread that goes on reporting."""
+        """Reports once, and returns the thread that goes on reporting.
+
+        Hardware that is slow to answer may leave the first report to that thread.
+        """
         return Follower(lambda: self.paths(resources), lambda: to.report(self.scan(resources)))
 
     def select(self, unit: Unit, resource: Resource) -> Device | Skip | None:
@@ -168,6 +180,10 @@ class Kind(ABC):
 
     def excluded(self, resource: Resource) -> Iterable[str | int]:
         """The names that the resource leaves out."""
+        return ()
+
+    def warnings(self, unit: Unit) -> Iterable[str]:
+        """What ails the unit without taking it out of service."""
         return ()
 
     def describe(self, unit: Unit) -> Facts:

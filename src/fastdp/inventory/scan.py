@@ -18,6 +18,7 @@ class Scan(NamedTuple):
     kind: Kind
     units: tuple[Unit, ...] = ()
     lost: Faults = NO_FAULTS  # By key.
+    is_pending: bool = False  # The first report is yet to come.
 
     @property
     def next_expiry(self) -> float:

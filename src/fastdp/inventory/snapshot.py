@@ -38,7 +38,9 @@ class Listed(NamedTuple):
     key: str
     ids: Sequence[str]
     numa_node: int | None
-    is_held: bool = False  # They are listed only for their holders, so a cordon leaves them be.
+    is_held: bool = (
+        False  # They are listed only for their holders, who keep them if work can go on.
+    )
     lingers: bool = True  # They stay listed for a while when the device is lost.
 
 
@@ -59,6 +61,8 @@ class Snapshot(NamedTuple):
     """Each DRA driver to serve."""
     knows_pods: bool = False
     """Whether the kubelet named its pods when last asked."""
+    pending: frozenset[str] = frozenset()
+    """The kinds whose first report is yet to come."""
     caused_at: float = math.inf
     """When the event behind it was received."""
 
@@ -87,7 +91,7 @@ class Snapshot(NamedTuple):
 
     def offers_the_same_as(self, other: "Snapshot") -> bool:
         """Whether they differ at most in who holds what."""
-        mine, its = ((each.placement, each.faults, each.withheld.keys()) for each in (self, other))
+        mine, its = ((s.placement, s.faults, s.withheld.keys(), s.pending) for s in (self, other))
         return mine == its
 
     def waits_for_pods(self) -> set[object]:

@@ -1,6 +1,7 @@
 """The records in which a kind describes what it finds."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -102,6 +103,16 @@ class UnusableDevice(str):
     """A reason to report even for a resource that nobody named, such as a GPU with no driver."""
 
 
+class Version(str):
+    """A DRA attribute that selectors compare as a semantic version."""
+
+    @classmethod
+    def of(cls, text: str) -> "Version":
+        """535.104.05 is 535.104.5, and a text with no number is 0.0.0."""
+        numbers = [*map(int, re.findall(r"\d{1,9}", text)), 0, 0, 0]
+        return cls(".".join(map(str, numbers[:3])))
+
+
 class Facts(NamedTuple):
     """What people and DRA selectors want to know of a unit, and serving it does not need."""
 
@@ -114,3 +125,7 @@ class Facts(NamedTuple):
     driver: str | None = None
     memory: int | None = None
     numa_node: int | None = None
+    vendors_attributes: Mapping[str, object] = {}
+    """These and the next are as its vendor's own DRA driver has them, and show under that name."""
+    vendors_capacities: Mapping[str, int] = {}
+    is_for_vms: bool = False

@@ -24,17 +24,33 @@ Verdicts = Mapping[str, Verdict]
 
 Rule = Callable[[Verdicts, Moment], Verdicts]
 
-Readings = dict[str, str | None]
+
+class Finding(NamedTuple):
+    """A reading that also says what follows from it, as a Fault does."""
+
+    reason: str
+    cure: str | None = None
+    loses_work: bool = True
+
+
+Readings = dict[str, Finding | str | None]
 """Each check's fault, or None if it found none. A check that could not look is left out."""
 
 
 def on_reading(
-    old: Verdicts, check: str, reason: str | None, now: Moment, hold_down: float
+    old: Verdicts, check: str, found: Finding | str | None, now: Moment, hold_down: float
 ) -> Verdicts:
-    """A fault keeps its first reason, and clears once readings have been good for the hold-down."""
+    """A fault keeps its first reason for as long as the same follows from it.
+
+    It clears once readings have been good for the hold-down.
+    """
     held = old.get(check)
-    if reason:
-        return {**old, check: Verdict(held.fault if held else Fault(check, reason, now.unix))}
+    if found:
+        reason, cure, loses_work = Finding(found) if isinstance(found, str) else found
+        if held and (held.fault.cure, held.fault.loses_work) == (cure, loses_work):
+            return {**old, check: Verdict(held.fault)}
+        fault = Fault(check, reason, now.unix, cure=cure, loses_work=loses_work)
+        return {**old, check: Verdict(fault)}
     if held and held.until == math.inf:
         return {**old, check: held._replace(until=now.monotonic + hold_down)}
     return old

@@ -8,7 +8,7 @@ KINDS = {
     "drm": "fastdp.kinds.drm.kind:Drm",
     "dummy": "fastdp.kinds.dummy:Dummy",
     "groups": "fastdp.kinds.paths.kind:Paths",
-    "nvidia": "fastdp.kinds.nvml.kind:Nvidia",
+    "nvidia": "fastdp.kinds.nvidia.kind:Nvidia",
     "vfio": "fastdp.kinds.vfio:Vfio",
 }
 """By their keys in the config file."""

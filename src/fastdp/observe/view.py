@@ -190,7 +190,13 @@ def _claim(allocation: Allocation) -> Record | None:
 
 
 def fault_record(fault: Fault) -> Record:
-    return {"check": fault.check, "reason": fault.reason, "since": _time(fault.since)}
+    return {
+        "check": fault.check,
+        "reason": fault.reason,
+        "since": _time(fault.since),
+        "loses_work": fault.loses_work,
+        "cure": fault.cure,
+    }
 
 
 def _time(unix: float) -> str:

@@ -140,9 +140,9 @@ def read(path: str) -> str:
     return re.sub("\r\n?", "\n", text)
 
 
-def parse(text: str, origin: str) -> Value:
+def parse(text: str, origin: str, *, may_be_empty: bool = False) -> Value:
     try:
-        return _Builder(yaml.parse(text, _Loader), origin).document()
+        return _Builder(yaml.parse(text, _Loader), origin).document(may_be_empty)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Error(f"{origin}:{line}: not YAML or JSON: {error.problem}") from None
@@ -178,9 +178,11 @@ class _Builder:
         self._anchors: dict[str, tuple[Value, int]] = {}  # Each comes with its height.
         self._count, self._warnings = 0, list[str]()
 
-    def document(self) -> Value:
+    def document(self, may_be_empty: bool) -> Value:
         found = [self._value(e, 0)[0] for e in self._events if isinstance(e, yaml.NodeEvent)]
         found = [each for each in found if not each.is_null]
+        if not found and may_be_empty:
+            return Value(self._origin, "", is_null=True)
         if not found:
             raise Error(f"{self._origin}: it is empty")
         if found[1:]:

@@ -1,26 +1,30 @@
-"""Calls into NVML, which may lack a function, and may never return."""
+"""Calls into NVML, which may lack a function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import pynvml as nvml
 
-TIMEOUT = 5.0  # Seconds.
+Handle = Any
 
-_UNAVAILABLE = (
+ABSENT = (
     nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     nvml.NVML_ERROR_INVALID_ARGUMENT,
-    nvml.NVML_ERROR_NO_PERMISSION,
     nvml.NVML_ERROR_NOT_FOUND,
     nvml.NVML_ERROR_NOT_SUPPORTED,
 )
+LOST = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
 
 
-def optional(function: Callable[..., Any], *arguments: object) -> Any:
+def optional(
+    function: Callable[..., Any],
+    *arguments: object,
+    unless: Container[int] = (*ABSENT, nvml.NVML_ERROR_NO_PERMISSION),
+) -> Any:
     """None if this driver or GPU does not have it. A GPU that fails still raises."""
     try:
         return function(*arguments)
     except nvml.NVMLError as error:
-        if error.value in _UNAVAILABLE:
+        if error.value in unless:
             return None
         raise

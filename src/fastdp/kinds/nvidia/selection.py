@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fastdp.inventory.unit import Skip
-from fastdp.kinds.nvml.options import Options, Sharing, given
-from fastdp.kinds.nvml.records import Member
+from fastdp.kinds.nvidia.options import Options, Sharing, given
+from fastdp.kinds.nvidia.records import Member, is_display
 from fastdp.model import Error
 from fastdp.parsing import values
 from fastdp.settings import Defaults
@@ -15,9 +15,13 @@ from fastdp.settings import Defaults
 if TYPE_CHECKING:
     from fastdp.parsing.document import Value
 
-MAX_REPLICAS = 1000  # With this many, 64 GPUs or slices still fit in one list.
+MAX_REPLICAS = 50_000  # The IDs of one GPU then still fit in a list for the kubelet.
 
 _UUID = r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_MAY_NOT_SEE = (
+    "it is in MIG mode, and NVML may not show its slices: run fastdp privileged, or with SYS_ADMIN "
+    "and NVIDIA_MIG_MONITOR_DEVICES=all, which NVIDIA's toolkit ignores from 1.18 to 1.20.0"
+)
 
 
 class Selector(NamedTuple):
@@ -27,6 +31,7 @@ class Selector(NamedTuple):
     indexes: frozenset[str] | None = None
     addresses: frozenset[str] | None = None
     products: frozenset[str] | None = None
+    exclude: frozenset[str | int] = frozenset()  # UUIDs, indexes, addresses and device IDs.
 
 
 class Request(NamedTuple):
@@ -42,7 +47,7 @@ def request(selector: Selector, flags: Mapping[str, str]) -> Request:
 
 
 def parse(value: "Value") -> Selector:
-    fields = value.fields("uuids", "indexes", "addresses", "products")
+    fields = value.fields("uuids", "indexes", "addresses", "products", "exclude")
 
     def read(key: str, parse: Callable[[str], str]) -> frozenset[str] | None:
         """A list that is there but empty selects nothing, rather than everything."""
@@ -54,7 +59,14 @@ def parse(value: "Value") -> Selector:
         read("indexes", _index),
         read("addresses", values.address),
         products if "products" in fields.written else None,
+        exclude.read_set(_any_name) if (exclude := fields.get("exclude")) else frozenset(),
     )
+
+
+def _any_name(text: str) -> str | int:
+    """A device ID has four digits."""
+    is_ours = re.fullmatch(r"(?i:GPU|MIG)-.*|[0-9]{1,3}(:[0-9]{1,3})?", text)
+    return index_or_uuid(text) if is_ours else values.address_or_id(text)
 
 
 def _uuid(text: str) -> str:
@@ -81,13 +93,13 @@ def _product(text: str) -> str:
 def matches(member: Member, selector: Selector) -> bool:
     gpu = member.gpu
 
-    def has(wanted: frozenset[str] | None, *names: str) -> bool:
+    def has(wanted: frozenset[str] | None, *names: str | None) -> bool:
         return wanted is None or not wanted.isdisjoint(names)
 
     product = f" {_product(gpu.product)} "  # With the spaces, A10 does not select an A100.
     return (
         has(selector.uuids, gpu.uuid, member.uuid)
-        and has(selector.indexes, str(gpu.number), member.position)
+        and has(selector.indexes, str(member.card.number), member.position)
         and has(selector.addresses, gpu.address)
         and (
             selector.products is None
@@ -101,16 +113,25 @@ def absent(selector: Selector, members: Sequence[Member]) -> list[str]:
     return [
         f"no GPU matches {value!r} in {key}"
         for key, wanted in selector._asdict().items()
-        for value in sorted(wanted or ())
+        for value in (sorted(wanted or ()) if key != "exclude" else ())
         if not any(matches(member, Selector(**{key: frozenset([value])})) for member in members)
     ]
 
 
-def objection(member: Member, strategy: str, defaults: Defaults) -> Skip | None:
+def names(member: Member) -> set[str | int | None]:
+    """All by which a setting can mean it."""
+    return {*_known_as(member), member.gpu.address, member.gpu.device_id}
+
+
+def objection(member: Member, request: Request, defaults: Defaults) -> Skip | None:
     """Why a GPU or slice that matches is still not offered."""
-    gpu = member.gpu
-    if reason := defaults.objection(gpu.device_id):
+    gpu, selector, strategy = member.gpu, request.selector, request.options.mig_strategy
+    if selector.exclude & names(member):
+        return Skip(f"excluded from {request.name}")
+    if reason := defaults.objection(gpu.device_id or 0):
         return Skip(reason)
+    if is_display(gpu) and not any(selector[:-1]):
+        return Skip("it is a DGX's display GPU, and no resource names it")
     if strategy == "none":
         return Skip("--mig-strategy is none") if member.slice else None
     if member.slice and strategy == "single" and not member.uniform:
@@ -120,6 +141,8 @@ def objection(member: Member, strategy: str, defaults: Defaults) -> Skip | None:
         return None
     if gpu.slices:
         return Skip("it is divided into MIG slices")
+    if gpu.slices is None:
+        return Skip(_MAY_NOT_SEE, reserved=True, warn=True)
     return Skip("it is in MIG mode, and NVML shows no slice", reserved=True, warn=True)
 
 
@@ -142,7 +165,7 @@ def sharing(member: Member, request: Request) -> Sharing | None:
 
 
 def _known_as(member: Member) -> set[str]:
-    return {member.uuid, member.position, member.gpu.uuid, str(member.gpu.number)}
+    return {member.uuid, member.position, member.gpu.uuid, str(member.card.number)}
 
 
 def unmatched(entry: Sharing, members: Sequence[Member]) -> list[str]:

@@ -2,79 +2,95 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import wait
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fastdp.host import pci
-from fastdp.inventory.capabilities import (
-    AddsEdits,
-    AddsResources,
-    HasSensors,
-    LabelsNode,
-    MeasuresUsage,
-    ValidatesRequests,
-)
+from fastdp.inventory import capabilities as can
 from fastdp.inventory.kind import HardwareKind, Item, Reporter
 from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
-from fastdp.kinds.nvml import facts, options, selection, units, xids
-from fastdp.kinds.nvml.driver import Driver
-from fastdp.kinds.nvml.options import Options
-from fastdp.kinds.nvml.records import Member
-from fastdp.kinds.nvml.selection import Request
-from fastdp.kinds.nvml.sensors import Sensors
-from fastdp.kinds.nvml.tracker import PATIENCE, Tracker
-from fastdp.model import Container, ContainerEdits, Device, Error, Use
+from fastdp.kinds.nvidia import facts, reply, roots, selection, units, xids
+from fastdp.kinds.nvidia.options import Options
+from fastdp.kinds.nvidia.records import Member
+from fastdp.kinds.nvidia.selection import Request
+from fastdp.kinds.nvidia.sensors import Bus
+from fastdp.kinds.nvidia.tracker import Tracker
+from fastdp.model import Container, ContainerEdits, Device, Error, Fault, Use
 from fastdp.parsing import values
-from fastdp.runtime.calls import Call
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
-    from fastdp.kinds.nvml.usage import Meter
+    from fastdp.kinds.nvidia.usage import Meter
     from fastdp.parsing.document import Value
 
 log = logging.getLogger(__name__)
 
 
 class Nvidia(
-    HardwareKind, AddsResources, AddsEdits, ValidatesRequests, HasSensors, LabelsNode, MeasuresUsage
+    HardwareKind,
+    can.AddsResources,
+    can.AddsEdits,
+    can.ValidatesRequests,
+    can.MakesFiles,
+    can.HasSensors,
+    can.ReviewsFaults,
+    can.HoldsDriver,
+    can.LabelsNode,
+    can.MeasuresUsage,
 ):
     options = ("shares", "memory")
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
-        self._at_start = _read_options(config)
-        optional = bool(config.auto) and not self._at_start.fail_on_init_error
-        self._driver = Driver(config.host, self._at_start.nvidia_driver_root, optional=optional)
-        self._xids = xids.Filter()
+        self._first_options, self._xids = Options(), xids.Filter()
         self._tracker: Tracker | None = None
+        self._scan_problem: str | None = None
 
     @staticmethod
     def parse(value: "Value", config: Config) -> Request:
         return selection.request(selection.parse(value), config.nvidia.flags)
 
+    def batches(self, resources: Sequence[Resource]) -> Iterable[tuple[Resource, ...]]:
+        """All of its resources have the same options, which say where the driver is."""
+        if resources:
+            self._first_options = resources[0].source.options
+        return [()]
+
     def scan(self, resources: Sequence[Resource]) -> list[Unit]:
-        look = Call(self._driver.look, PATIENCE)
-        gpus = look.result() if wait([look], PATIENCE).done else []
-        if problem := self._driver.problem if look.done() else "NVML does not answer":
-            if self._at_start.fail_on_init_error:
-                raise Error(problem)
+        from fastdp.kinds.nvidia.driver import Driver
+
+        options, host = self._first_options, self.config.host
+        if self.config.auto and not options.fail_on_init_error and not roots.may_have_gpu(host):
+            return []
+        driver = Driver(self.config, spec=None)
+        look = driver.look(options)
+        driver.session.close()
+        if look.problem and options.fail_on_init_error:
+            raise Error(look.problem)
+        if problem := look.problem:
+            self._scan_problem = problem
             log.warning("%s", problem)
-        return list(units.to_units(gpus, self._dev(), self.config.host))
+        return list(units.to_units(look.cards, look.access, host))
 
     def watch(self, resources: Sequence[Resource], to: Reporter) -> Worker:
-        self._tracker = Tracker(self.config, self._at_start, self._driver, self._xids, to)
+        if self._tracker:  # It was made for an edit that was then refused.
+            self._tracker.stop()
+        self._tracker = Tracker(self.config, self._first_options, self._xids, to)
         return self._tracker
 
     def expand(
         self, resource: Resource, units: Sequence[Unit], earlier: Resource | None
     ) -> list[Resource]:
         """Adds a resource for each new name of a sharing entry, and for each MIG profile."""
-        source = resource.source._replace(name=resource.name)
-        members = sorted((unit.detail for unit in units), key=lambda member: member.gpu.number)
+        options: Options = resource.source.options
+        # NVIDIA's plugin leaves slices out by default, and its DRA driver offers them.
+        usual = "mixed" if self.config.dra_driver(resource) else "none"
+        options = options._replace(mig_strategy=options.mig_strategy or usual)
+        source = resource.source._replace(name=resource.name, options=options)
+        members = sorted((unit.detail for unit in units), key=lambda member: member.card.number)
         wanted = [member for member in members if self._wants(member, source)]
         source = selection.pin_counts(source, wanted, earlier and earlier.source)
         added = {selection.resource_name(member, source) for member in wanted} - {resource.name}
@@ -88,7 +104,7 @@ class Nvidia(
         member, source = unit.detail, resource.source
         if not selection.matches(member, source.selector):
             return None
-        if skip := selection.objection(member, source.options.mig_strategy, self.config.defaults):
+        if skip := selection.objection(member, source, self.config.defaults):
             return skip
         if selection.resource_name(member, source) != resource.name:
             return None
@@ -97,12 +113,12 @@ class Nvidia(
         entry = selection.sharing(member, source)
         replicas = entry.replicas if entry else resource.shares
         config = self.config.for_resource(resource)
-        return units.to_device(unit, resource.name, replicas, source.options, config)
+        return reply.to_device(member, resource.name, replicas, source.options, config)
 
     def missing_devices(
         self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
     ) -> Iterable[str]:
-        if self._driver.problem:
+        if self._problem():
             yield "NVML is not working"  # The tracker has logged why.
         elif resource.name == resource.source.name:
             yield from selection.absent(resource.source.selector, [unit.detail for unit in units])
@@ -113,16 +129,43 @@ class Nvidia(
                 yield reason if pci.is_vfio(gpu.driver) else UnusableDevice(reason)
 
     def problem(self) -> str | None:
-        return self._driver.problem or "NVML does not show it"
+        return self._problem() or "NVML does not show it"
 
     def names(self, unit: Unit) -> Iterable[str | int | None]:
-        return unit.address, unit.detail.gpu.device_id
+        return selection.names(unit.detail)
 
-    def sensors(self, unit: Unit) -> Callable[[], Readings]:
-        health = self.config.health
-        if self._xids.ignores_all:  # The driver asks for a recovery because of an XID.
-            health = health._replace(disabled=health.disabled | {"recovery"})
-        return Sensors(unit.detail, self._driver, self.config.host.sys, health).read
+    def excluded(self, resource: Resource) -> Iterable[str | int]:
+        source: Request = resource.source
+        return source.selector.exclude if resource.name == source.name else ()
+
+    def warnings(self, unit: Unit) -> Iterable[str]:
+        member: Member = unit.detail
+        return () if member.slice else member.card.warnings
+
+    def is_current(self, unit: Unit) -> bool:
+        binding = roots.bindings(self.config.host).get(unit.detail.gpu.address, ())
+        return binding == unit.hardware.binding
+
+    def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
+        """The tracker brings NVML's readings. A GPU's faults reach its slices anyway."""
+        is_checked = unit.address and "bus" not in self.config.health.disabled
+        return Bus(self.config.host.sys + unit.detail.card.devpath).read if is_checked else None
+
+    def review(self, fault: Fault) -> Fault | None:
+        return self._xids.review(fault)
+
+    def pause(self) -> bool:
+        if not (self._tracker and self._tracker.has_driver):
+            return False
+        self._tracker.pause()
+        return True
+
+    def resume(self) -> bool:
+        return bool(self._tracker and self._tracker.has_driver and self._tracker.resume())
+
+    def make_files(self, resource: str, units: Sequence[Unit]) -> None:
+        if self._tracker and any(unit.detail.access.has_spec for unit in units):
+            self._tracker.spec.restore()
 
     def describe(self, unit: Unit) -> Facts:
         return facts.describe(unit.detail)
@@ -133,17 +176,38 @@ class Nvidia(
             raise Error(f"it asks for {len(ids)} shares, and failRequestsGreaterThanOne allows one")
 
     def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
-        if units.passes_nodes(resource.source.options, self.config.for_resource(resource)):
-            return units.control_nodes(self._dev(), self.config.host)
-        return None
+        config = self.config.for_resource(resource)
+        return reply.common(resource.source.options, items[0].unit.detail.access, config)
 
-    def labels(self, present: Sequence[Item]) -> Mapping[str, str]:
-        return facts.labels(present, self.config.host)
+    def labels(
+        self, present: Sequence[Item], units: Sequence[Unit], resources: Sequence[Resource]
+    ) -> Mapping[str, str]:
+        from fastdp.kinds.nvidia.labels import labels
+
+        def is_asked_for(member: Member) -> bool:
+            selectors = (each.source.selector for each in resources)
+            return any(
+                selection.matches(member, each) and not each.exclude & selection.names(member)
+                for each in selectors
+            )
+
+        offered = {item.unit.detail.gpu.uuid for item in present}
+        whole = [
+            member
+            for member in (unit.detail for unit in units if not unit.detail.slice)
+            if member.uuid in offered or (member.gpu.mig_enabled and is_asked_for(member))
+        ]
+        strategy = resources[0].source.options.mig_strategy if resources else ""
+        return labels(present, whole, strategy, self.config.host)
 
     def usage(self, processes: Iterable[tuple[int, Container]]) -> Iterable[Use]:
-        return self._meter.read(
-            self._tracker.gpus.values() if self._tracker else (), dict(processes)
-        )
+        tracker = self._tracker
+        if tracker and tracker.has_driver and (nvml := tracker.driver.session.current):
+            return self._meter.read(nvml, tracker.last.cards, dict(processes))
+        return ()
+
+    def _problem(self) -> str | None:
+        return self._tracker.last.problem if self._tracker else self._scan_problem
 
     def _unmatched_sharing(
         self, resource: Resource, members: Sequence[Member], others: Iterable[Resource]
@@ -167,8 +231,6 @@ class Nvidia(
 
     def validate(self, resource: Resource) -> None:
         now: Options = resource.source.options
-        if now.nvidia_driver_root != self._at_start.nvidia_driver_root:
-            raise Error("nvidiaDriverRoot cannot change while fastdp runs: restart it")
         if now.sharing and self.config.dra_driver(resource):
             raise Error("sharing.timeSlicing does not go with --dra: use --share-mode")
         if resource.shares > selection.MAX_REPLICAS:
@@ -177,23 +239,11 @@ class Nvidia(
 
     def _wants(self, member: Member, source: Request) -> bool:
         return selection.matches(member, source.selector) and not selection.objection(
-            member, source.options.mig_strategy, self.config.defaults
+            member, source, self.config.defaults
         )
-
-    def _dev(self) -> units.DevFolder:
-        return units.DevFolder.find(self.config.host, self._at_start.nvidia_driver_root)
 
     @cached_property
     def _meter(self) -> "Meter":
-        from fastdp.kinds.nvml.usage import Meter
+        from fastdp.kinds.nvidia.usage import Meter
 
-        return Meter(self._driver)
-
-
-def _read_options(config: Config) -> Options:
-    if path := config.nvidia.file:
-        from fastdp.kinds.nvml import configfile
-        from fastdp.parsing import document
-
-        return configfile.parse(document.read(path), path, config.nvidia.flags)[0]
-    return Options(**options.given(config.nvidia.flags))
+        return Meter()

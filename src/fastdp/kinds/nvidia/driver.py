@@ -1,0 +1,171 @@
+"""Takes one look at NVIDIA's driver: its GPUs, their health, and how containers can get them."""
+
+import contextlib
+import itertools
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from fastdp.host.files import list_folder, read_attribute, version
+from fastdp.inventory.verdicts import Finding, Readings
+from fastdp.kinds.nvidia import files, health, roots
+from fastdp.kinds.nvidia.access import Provider, Spec
+from fastdp.kinds.nvidia.options import Options
+from fastdp.kinds.nvidia.records import Card, Look
+from fastdp.kinds.nvidia.roots import Bindings, Root
+from fastdp.kinds.nvidia.session import Session
+from fastdp.nvml.client import Nvml
+from fastdp.nvml.records import LIBRARY, Failure, Gpu, Xid
+from fastdp.runtime.logs import WarnOnce
+from fastdp.settings import Config
+
+log = logging.getLogger(__name__)
+
+# NVML says little of these, so NVIDIA's plugin gives each a fixed ID.
+_WSL = Card(Gpu("all", 0, "dxg", "NVIDIA GPU under WSL"))
+_TEGRA = Card(Gpu("tegra", 0, "tegra", "NVIDIA Tegra"))
+
+
+class Driver:
+    """One thread at a time calls `look`."""
+
+    def __init__(
+        self,
+        config: Config,
+        spec: Spec | None,
+        on_xid: Callable[[Xid], object] = lambda _: None,
+        on_change: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Without a `spec`, it changes nothing on the node."""
+        self.session = Session(on_xid, on_change)
+        self._host, self._checks, self._provider = (
+            config.host,
+            config.health,
+            Provider(config, spec),
+        )
+        self._last = Look()
+        self._numbers: dict[str | None, int] = {}  # By address. No entry is ever changed.
+        self._warnings = defaultdict[object, WarnOnce](partial(WarnOnce, log))
+
+    def look(self, options: Options) -> Look:
+        """A GPU that does not answer keeps its last record, for as long as it is bound."""
+        try:
+            root, bound = roots.driver_root(self._host, options), roots.bindings(self._host)
+            look = self._platform(options, root, bound) or self._ask(root, bound)
+            if options.device_discovery_strategy == "auto" and any(map(_is_tegra, look.cards)):
+                look = Look((_TEGRA,))
+            self._last = look._replace(access=self._provider.provide(look.cards, root, options))
+            self._warnings["files"].clear()
+            return self._last
+        except OSError as error:  # This says nothing about the GPUs.
+            problem = f"cannot look at NVIDIA's driver: {error}"
+            self._warnings["files"].warn(problem)
+            look = self._last._replace(readings={}, recovery={})
+            return look if look.cards else look._replace(problem=problem)
+
+    def _platform(self, options: Options, root: Root, bound: Bindings) -> Look | None:
+        strategy = options.device_discovery_strategy
+        if strategy == "tegra" or (strategy == "auto" and not bound and roots.is_tegra(self._host)):
+            return Look((_TEGRA,))
+        has_dxg = not bound and os.path.exists(f"{self._host.dev}/dxg")
+        return Look((_WSL,)) if has_dxg and files.wsl_stores(root) else None
+
+    def _ask(self, root: Root, bound: Bindings) -> Look:
+        file = (found := root.library()) and root.local + found
+        try:
+            # Our own loader knows best, unless the library is in another tree.
+            library = file if file and root.local else LIBRARY
+            nvml = self.session.get(library, (bound, file, file and version(file)))
+            look = self._read_all(nvml, bound)
+        except Failure as failure:
+            look = Look(problem=_with_advice(str(failure)))
+        self.session.retire()
+        unread = Finding(look.problem or "NVML cannot reach it", loses_work=False)
+        readings, cards = dict(look.readings), {card.gpu.uuid: card for card in look.cards}
+        for card in self._last.cards:
+            gpu, is_bound = card.gpu, card.binding == bound.get(card.gpu.address or "", ())
+            failed = readings.get(str(gpu.index_now)) or (look.problem and {"nvml": unread})
+            if gpu.uuid not in cards and is_bound and failed:
+                cards[gpu.uuid], readings[gpu.uuid] = card, failed
+        ordered = sorted(cards.values(), key=lambda card: card.gpu.index_now)
+        return look._replace(cards=tuple(ordered), readings=readings)
+
+    def _read_all(self, nvml: Nvml, bound: Bindings) -> Look:
+        """The reading of a GPU that did not answer is under its index."""
+        counting = nvml.call("count")
+        try:
+            replies = [nvml.call("read", index) for index in range(counting.answer())]
+        except Failure as failure:
+            if counting.done() and not nvml.end:  # The driver has gone from under it.
+                self.session.close()
+            raise Failure(f"cannot use NVML: {failure}") from None
+        cards, readings, recovery = [], dict[str, Readings](), {}
+        for index, reply in enumerate(replies):
+            try:
+                gpu, state, deafness = reply.answer()
+            except Failure as failure:
+                self._warnings[index].warn(f"NVML cannot read the GPU of index {index}: {failure}")
+                readings[str(index)] = {"nvml": health.unreachable(failure)}
+                continue
+            self._warnings[index].clear()
+            if deafness:
+                self._warnings[gpu.uuid].warn(
+                    f"cannot hear the XIDs of {gpu.uuid}: {deafness}; its other checks still apply"
+                )
+            cards.append(self._card(gpu, bound)._replace(warnings=health.warnings(gpu, state)))
+            readings[gpu.uuid] = health.readings(gpu, state, self._checks)
+            if state.recovery is not None:
+                recovery[gpu.uuid] = state.recovery
+        return Look(tuple(cards), readings=readings, recovery=recovery)
+
+    def _card(self, gpu: Gpu, bound: Bindings) -> Card:
+        sys = self._host.sys
+        device = os.path.realpath(f"{sys}/bus/pci/devices/{gpu.address}")
+        numa_node, pci_class = (
+            read_attribute(f"{device}/{name}", 16).strip() for name in ("numa_node", "class")
+        )
+        drm = (name for name in list_folder(f"{device}/drm") if name.startswith(("card", "render")))
+        return Card(
+            gpu,
+            number=self._number(gpu),
+            devpath=device.removeprefix(os.path.realpath(sys)),
+            binding=bound.get(gpu.address or "", ()),
+            numa_node=int(numa_node) if numa_node.isdigit() else None,
+            pci_class=int(pci_class, 16) >> 8 if pci_class else None,
+            drm_nodes=tuple(f"dri/{name}" for name in drm),
+            capabilities=dict(self._capabilities(gpu)),
+        )
+
+    def _number(self, gpu: Gpu) -> int:
+        """NVML renumbers after an unbind, which must not move a held GPU to another resource."""
+        if gpu.address not in self._numbers:
+            free = (n for n in itertools.count(gpu.index_now) if n not in self._numbers.values())
+            self._numbers[gpu.address] = next(free)
+        return self._numbers[gpu.address]
+
+    def _capabilities(self, gpu: Gpu) -> Iterable[tuple[str, tuple[str, ...]]]:
+        """The nodes that grant each slice, from lines like `gpu0/gi1/ci0/access 13`."""
+        if not gpu.slices:
+            return
+        line, minors = rf"^gpu{gpu.node.removeprefix('nvidia')}/(\S+)/access (\d+)$", {}
+        path = f"{self._host.prefix}/proc/driver/nvidia-caps/mig-minors"
+        with contextlib.suppress(FileNotFoundError), open(path) as file:
+            minors = dict(re.findall(line, file.read(), re.MULTILINE))
+        for each in gpu.slices:
+            names = f"gi{each.gpu_instance}", f"gi{each.gpu_instance}/ci{each.compute_instance}"
+            yield (
+                each.uuid,
+                tuple(f"nvidia-caps/nvidia-cap{minors[n]}" for n in names if n in minors),
+            )
+
+
+def _is_tegra(card: Card) -> bool:
+    return "(nvgpu)" in card.gpu.product or "NVIDIA Thor" in card.gpu.product
+
+
+def _with_advice(problem: str) -> str:
+    advice = "; say where the driver is with --host-root or --nvidia-driver-root"
+    return problem + advice if problem.startswith("cannot load") else problem

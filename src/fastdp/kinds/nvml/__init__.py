@@ -1,1 +1,0 @@
-"""NVIDIA GPUs and their MIG slices, through NVML."""
