@@ -3,12 +3,16 @@
 import functools
 import importlib.metadata
 import itertools
+import json
 import os
 import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
+
+from harness import healthy
 
 GPU = "nvidia.com/gpu"
 SERVE = ("--resource", GPU, "--health-period", "50ms", "--health-hold-down", "100ms")
@@ -18,7 +22,7 @@ _MEBIBYTES = {"10": 9856, "20": 19968, "40": 40192, "80": 80384}  # Of a slice, 
 
 
 @functools.cache
-def _library(*defines):
+def library(*defines):
     header = next(f for f in importlib.metadata.files("nvidia-nvml-dev") if f.name == "nvml.h")
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror", *defines]
@@ -62,7 +66,7 @@ class Nvidia:
             file, link = self.folder / f"{name}.so.{version}", self.folder / f"{name}.so.1"
             earlier = link.resolve()
             if name == "libnvidia-ml":
-                file.with_name("next").write_bytes(_library(f'-DVERSION="{version}"', *defines))
+                file.with_name("next").write_bytes(library(f'-DVERSION="{version}"', *defines))
                 file.with_name("next").rename(file)
             file.touch()
             _link(link, file)
@@ -164,6 +168,39 @@ class Nvidia:
 
     def _uuid(self, prefix):
         return f"{prefix}-{next(self._serial):08x}-aaaa-bbbb-cccc-ddddeeeeffff"
+
+
+def only(node, *gpus):
+    """Waits until these are the healthy ones."""
+    return node.kubelet.wait_for(GPU, healthy(*(gpu.uuid for gpu in gpus)))
+
+
+def serve(node, gpus, *flags, **options):
+    daemon = node.start(*SERVE, *flags, **options)
+    only(node, *gpus)
+    return daemon
+
+
+def injected(node, names):
+    """What a runtime makes of these CDI devices: nodes and mounts by path, variables, and hooks."""
+    specs = [json.loads(path.read_text()) for path in node.tree.root.glob("cdi/*.json")]
+    known = {
+        f"{spec['kind']}={device['name']}": [
+            spec.get("containerEdits", {}),
+            device["containerEdits"],
+        ]
+        for spec in specs
+        for device in spec["devices"]
+    }
+    got = SimpleNamespace(nodes={}, mounts={}, env={}, hooks={})
+    for edits in (each for name in names for each in known[name]):
+        got.nodes |= {
+            n["path"].rpartition("/dev/")[2]: n["hostPath"] for n in edits.get("deviceNodes", ())
+        }
+        got.mounts |= {each["containerPath"]: each["hostPath"] for each in edits.get("mounts", ())}
+        got.env |= dict(each.split("=", 1) for each in edits.get("env", ()))
+        got.hooks |= {" ".join(each["args"]): each["path"] for each in edits.get("hooks", ())}
+    return got
 
 
 def _link(link, target):

@@ -9,8 +9,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Serve every Intel, AMD and NVIDIA GPU that is found: see docs/fleet.md#a-mixed-fleet. It names no
-# RuntimeClass, so NVIDIA's runtime must be the default on the nodes that have NVIDIA GPUs.
+# Serve every Intel, AMD and NVIDIA GPU that is found: see docs/fleet.md#a-mixed-fleet.
+# It turns on nvidia.hostAccess.
 auto: false
 
 # More flags, such as --shared-dev-num=4. See docs/flags.md.
@@ -35,14 +35,30 @@ probePort: 8081
 nvidia:
   # Serve nvidia.com/gpu through NVML: see docs/nvidia.md. With `config`, name the resources there.
   enabled: false
-  # NVIDIA's runtime gives the pod the library and the GPUs. Empty if it is the default runtime.
-  runtimeClassName: nvidia
-  # Where a driver that runs in a container is installed. It is mounted read-only.
+  # Makes the pod privileged, and mounts the host's / read-only. Neither fastdp nor the pods with
+  # GPUs then need NVIDIA's runtime. It is on unless you name a RuntimeClass, or set it to false.
+  hostAccess:
+  # The RuntimeClass of NVIDIA's runtime, which then gives an unprivileged pod NVML and the GPUs.
+  runtimeClassName: ""
+  # Where the host has the driver. With hostAccess, the usual places are searched.
   driverRoot: ""
-  # single or mixed adds SYS_ADMIN, which NVIDIA's runtime asks for before it shows MIG slices.
+  # The config file of NVIDIA's plugin, as text. Or, as in NVIDIA's chart, configs that a node's
+  # label chooses from: `map` or `name`, with `default` and `fallbackStrategies`. Those add get,
+  # list and watch on nodes. Edits apply without a restart.
+  config:
+  # These are as in NVIDIA's chart, and each overrides the config file. Without hostAccess, MIG and
+  # volume-mounts add SYS_ADMIN, which NVIDIA's runtime asks for.
   migStrategy: ""
-  # The config file of NVIDIA's plugin, as text. Edits apply without a restart.
-  config: ""
+  deviceListStrategy:
+  deviceIDStrategy:
+  deviceDiscoveryStrategy:
+  compatWithCPUManager:
+  failOnInitError:
+  gdrcopyEnabled:
+  gdsEnabled:
+  mofedEnabled:
+  nvidiaDriverRoot: # another name for driverRoot
+  nvidiaDevRoot:
 
 cdi:
   enabled: false

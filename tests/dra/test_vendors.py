@@ -100,3 +100,83 @@ def test_there_is_no_pcie_root_where_kubernetes_defines_none(node, api, nvidia):
         name: d["attributes"][key] for name, d in api.devices().items() if key in d["attributes"]
     }
     assert (len(api.devices()), roots) == (3, {FIRST: {"string": "pci0000:00"}})
+
+
+def values(device):
+    """Its attributes and capacities. A version is marked with a v."""
+    typed = (pair for each in device["attributes"].values() for pair in each.items())
+    plain = (f"v{value}" if kind == "version" else value for kind, value in typed)
+    capacities = {key: each["value"] for key, each in device["capacity"].items()}
+    return dict(zip(device["attributes"], plain, strict=True)) | capacities
+
+
+def test_nvidias_name_has_the_keys_of_nvidias_driver(node, api, nvidia):
+    whole, (piece,) = nvidia.plug(), nvidia.divide(nvidia.plug(), "3g.40gb")
+    node.tree.bind_pci("0000:20:00.0", group=1)
+    kinds = ", ".join(f"{{name: nvidia.com/{kind}, {kind}: }}" for kind in ("nvidia", "vfio"))
+    Queried(node, "--dra", "--config", node.configure(f"resources: [{kinds}]"), *api.flags)
+    found = {name: values(device) for name, device in api.devices().items()}
+    common = {
+        "productName": "NVIDIA H100 80GB HBM3",
+        "brand": "Nvidia",
+        "architecture": "Hopper",
+        "cudaComputeCapability": "v9.0.0",
+        "driverVersion": "v580.159.4",
+        "cudaDriverVersion": "v13.2.0",
+    }
+    sliced = {"type": "mig", "profile": "3g.40gb", "multiprocessors": "48", "copyEngines": "3"}
+    passed = {"type": "vfio", "deviceID": "0x2330", "vendorID": "0x10de", "iommuFDEnabled": False}
+    assert found[whole.uuid.lower()].items() >= (common | {"type": "gpu"}).items()
+    assert found[piece.lower()].items() >= (common | sliced).items()
+    assert found["vfio-0000-20-00-0"].items() >= passed.items()
+    assert max(map(len, found.values())) <= 32
+
+
+@pytest.mark.parametrize("driver", ["gpu.amd.com", "amd.com"])
+def test_only_amds_name_has_the_types_of_amds_driver(node, api, driver):
+    whole, divided = node.tree.plug(**AMD), node.tree.plug(**AMD)
+    node.tree.partition(whole, "SPX"), node.tree.partition(divided, "CPX", "NPS4")
+    (whole.sysfs / "product_name").write_text("AMD Instinct MI300X (OAM)\n")
+    Queried(node, "--dra", f"--dra-driver={driver}", "--resource=amd.com/gpu", *api.flags)
+    first, second = (values(api.devices()[name]) for name in (FIRST, SECOND))
+    if driver == "amd.com":
+        assert (first["type"], second["type"], first["driverVersion"]) == ("gpu", "gpu", "")
+        return
+    keys = "type", "partitionProfile", "computeUnits", "simdUnits", "productName", "driverVersion"
+    assert [[each[key] for key in keys] for each in (first, second)] == [
+        ["amdgpu", "spx_nps1", "304", "1216", "AMD_Instinct_MI300X_OAM", "v0.0.0"],
+        ["amdgpu-partition", "cpx_nps4", "38", "152", "", "v0.0.0"],
+    ]
+
+
+def opaque(kind="GpuConfig", driver="gpu.nvidia.com", requests=None, **fields):
+    parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields}
+    return {"requests": requests, "opaque": {"driver": driver, "parameters": parameters}}
+
+
+def test_opaque_config_is_honoured_or_refused_by_name(node, api, nvidia):
+    name, mps = nvidia.plug().uuid.lower(), {"mpsConfig": {"multiUser": True}, "strategy": "MPS"}
+    daemon = Queried(node, "--dra", "--resource=nvidia.com/gpu", *api.flags).daemon
+    driver = node.driver_of(daemon, "gpu.nvidia.com")
+
+    def error(*configs):
+        claim = api.allocate("c", name, driver="gpu.nvidia.com", request="gpu/first")
+        allocation = api.objects["namespaces/team/resourceclaims/c"]["status"]["allocation"]
+        allocation["devices"]["config"] = configs
+        result = driver.prepare(claim)[claim.uid].error
+        driver.unprepare(claim)
+        return result
+
+    def slicing(interval):
+        return opaque(
+            sharing={"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}}
+        )
+
+    assert not error(opaque())
+    assert not error(opaque(sharing=mps), slicing("Default"))
+    assert not error(opaque(sharing=mps, driver="a.io"), opaque(sharing=mps, requests=["other"]))
+    assert "GpuConfig's sharing.strategy: MPS" in error(opaque(sharing=mps, requests=["gpu"]))
+    assert "GpuConfig's sharing.timeSlicingConfig.interval: Long" in error(slicing("Long"))
+    assert "does not know the opaque ComputeDomainChannelConfig" in error(
+        opaque("ComputeDomainChannelConfig")
+    )

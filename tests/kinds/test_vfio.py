@@ -1,10 +1,14 @@
 """IOMMU groups for virtual machines, on a fake tree. tests/e2e/kernel has the real kernel."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from fastdp import Node
 
-from harness import I915, REPO, healthy, listed, refusal, run, until
+from harness import I915, REPO, Queried, healthy, listed, refusal, run, until
+from nvidia_node import injected
 
 VM = "example.com/vm-gpu"
 GPU, AUDIO = "0000:03:00.0", "0000:03:00.1"
@@ -170,3 +174,79 @@ def test_a_group_has_the_health_of_its_second_members_pf(node):
     node.kubelet.wait_for(VM, healthy("2"))
     (pf.sysfs / "config").write_bytes(b"\xff" * 64)
     node.kubelet.wait_for(VM, listed({"2": False}))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_card_and_its_audio_as_two_resources(node, order):
+    for bus in 3, 4:
+        node.tree.bind_pci(f"0000:0{bus}:00.0", group=bus)
+        node.tree.bind_pci(f"0000:0{bus}:00.1", group=bus, **HDMI)
+    resources = [{"name": VM, "vfio": {}}, {"name": "a.io/audio", "vfio": {"device_ids": "22ba"}}]
+    node.start("--config", node.configure(json.dumps({"resources": resources[::order]})))
+    node.kubelet.wait_for(VM, healthy("3", "4"))
+    node.kubelet.wait_for("a.io/audio", healthy(AUDIO, "0000:04:00.1"))
+    # The kubelet may give a VM the other card's audio ID, which must lead nowhere.
+    card, audio = node.kubelet.allocate(VM, ["4"]), node.kubelet.allocate("a.io/audio", [AUDIO])
+    assert (audio.nodes, audio.env) == ([], {})
+    assert card.env == {
+        "PCI_RESOURCE_EXAMPLE_COM_VM-GPU": "0000:04:00.0",
+        "PCI_RESOURCE_A_IO_AUDIO": "0000:04:00.1",
+    }
+    assert node.kubelet.allocate(VM, ["3"]).nodes[-1].host_path.endswith("/dev/vfio/3")
+
+
+def test_vgpus_on_vfs_that_stay_with_nvidias_driver(node):
+    pf = node.tree.bind_pci(GPU, "nvidia", group=1)
+    for group, vgpu_type in (4, 557), (5, 558), (6, 0):
+        vf = node.tree.bind_pci(f"0000:03:00.{group}", "nvidia", group=group)
+        (vf / "physfn").symlink_to(pf)
+        (vf / "nvidia").mkdir(), (vf / "nvidia/current_vgpu_type").write_text(f"{vgpu_type}\n")
+    node.touch("/dev/vfio/vfio", "/dev/vfio/4", "/dev/vfio/5")
+    flags = config(node, "{vgpu_types: 558}", "{name: a.io/rest, vfio: {vendor: nvidia}}")
+    node.start(*flags)
+    node.kubelet.wait_for(VM, listed({"5": True}))
+    node.kubelet.wait_for("a.io/rest", listed({"4": True}))
+    assert node.kubelet.allocate(VM, ["5"]).env == {
+        "PCI_RESOURCE_EXAMPLE_COM_VM-GPU": "0000:03:00.5"
+    }
+    assert node.listing(*flags)["group6"]["skipped"] == "0000:03:00.6 is a VF with no vGPU type"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "folder"),
+    [
+        (None, "resourceclaims/vm"),
+        ("own", "resourceclaimtemplates/own"),
+        ("../x", "resourceclaims/vm"),
+    ],
+)
+def test_under_dra_a_vm_finds_its_device(node, api, annotation, folder):
+    node.tree.bind_pci(GPU, group=1)
+    flags = "--dra", *api.flags, *config(node)
+    daemon, claim = (
+        Queried(node, *flags).daemon,
+        api.allocate("vm", "vfio-0000-03-00-0", driver="example.com"),
+    )
+    if annotation:
+        metadata = api.objects["namespaces/team/resourceclaims/vm"]["metadata"]
+        metadata["annotations"] = {"resource.kubernetes.io/pod-claim-name": annotation}
+    (device,) = node.driver_of(daemon, "example.com").prepare(claim)[claim.uid].devices
+    daemon.stop()
+    for each in node.tree.root.glob("cdi/*"):  # As a reboot does.
+        each.unlink()
+    driver = node.driver_of(Queried(node, *flags).daemon, "example.com")
+    until(lambda: list(node.tree.root.glob("cdi/*.json")))
+
+    inside = f"/var/run/kubernetes.io/dra-device-attributes/{folder}/gpu/example.com-metadata.json"
+    found = json.loads(Path(injected(node, device["cdi_devices"]).mounts[inside]).read_text())
+    assert (found["apiVersion"], found["kind"]) == (
+        "metadata.resource.k8s.io/v1alpha1",
+        "DeviceMetadata",
+    )
+    ((name, (listed,)),) = ((each["name"], each["devices"]) for each in found["requests"])
+    assert (name, listed["attributes"]["resource.kubernetes.io/pciBusID"]) == (
+        "gpu",
+        {"string": GPU},
+    )
+    driver.unprepare(claim)
+    assert not list(node.tree.root.glob("cdi/*"))

@@ -8,32 +8,26 @@
 {{- if ne .Values.stateDir "/var/lib/fastdp" }}
 - {name: FASTDP_STATE_DIR, value: {{ quote .Values.stateDir }}}
 {{- end }}
-{{- if or .Values.nvidia.enabled .Values.auto }}
-- {name: NVIDIA_VISIBLE_DEVICES, value: all}
-- {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
-{{- end }}
-{{- if include "fastdp.usesMig" . }}
-- {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
-{{- end }}
+{{- include "fastdp.nvidia.env" . }}
 {{- end }}
 
 {{- define "fastdp.securityContext" -}}
-{{- $mig := include "fastdp.usesMig" . -}}
+{{- $admin := include "fastdp.nvidia.needsAdmin" . -}}
 runAsUser: 0
-{{- if or .Values.privileged (.Values.securityContext).privileged }}
-privileged: true # Nothing less puts the render nodes in its device cgroup.
+{{- if or .Values.privileged (.Values.securityContext).privileged (include "fastdp.nvidia.hostAccess" .) }}
+privileged: true # Nothing less puts the GPUs' nodes in its device cgroup.
 {{- else }}
-allowPrivilegeEscalation: {{ not (empty $mig) }} # SYS_ADMIN implies it.
+allowPrivilegeEscalation: {{ not (empty $admin) }} # SYS_ADMIN implies it.
 {{- end }}
 capabilities:
   drop: [ALL]
-  {{- if or (include "fastdp.samples" .) $mig }}
+  {{- if or (include "fastdp.samples" .) $admin }}
   add:
     {{- if include "fastdp.samples" . }}
     - SYS_PTRACE # This and the next are to read other users' /proc/PID/fd.
     - DAC_READ_SEARCH
     {{- end }}
-    {{- if $mig }}
+    {{- if $admin }}
     - SYS_ADMIN
     {{- end }}
   {{- end }}
@@ -48,7 +42,7 @@ seLinuxOptions: {type: container_device_plugin_t}
 {{- if include "fastdp.usesApi" . }}{{ $need = add $need 20 }}{{ end }}
 {{- if include "fastdp.usesQuery" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if include "fastdp.samples" . }}{{ $need = add $need 5 }}{{ end }}
-{{- if or .Values.nvidia.enabled .Values.auto }}{{ $need = add $need 25 }}{{ end }}
+{{- if or .Values.nvidia.enabled .Values.auto }}{{ $need = add $need 35 }}{{ end }}
 {{- $need }}
 {{- end }}
 

@@ -19,7 +19,9 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- define "fastdp.files" -}}
 {{- $files := deepCopy (.Values.configFiles | default dict) }}
 {{- with .Values.config }}{{ $_ := set $files "config.yaml" (include "fastdp.config" $) }}{{ end }}
-{{- with .Values.nvidia.config }}{{ $_ := set $files "nvidia.yaml" . }}{{ end }}
+{{- if and .Values.nvidia.config (kindIs "string" .Values.nvidia.config) }}
+{{- $_ := set $files "nvidia.yaml" .Values.nvidia.config }}
+{{- end }}
 {{- toJson $files }}
 {{- end }}
 
@@ -39,7 +41,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{/* Each of these is empty for "no". */}}
 {{- define "fastdp.watchesNode" -}}
 {{- $selects := regexMatch `(?i)node[-_ ]?selector["']?\s*:` (include "fastdp.settings" .) }}
-{{- if or .Values.nodeCordons.enabled $selects }}yes{{ end }}
+{{- if or .Values.nodeCordons.enabled $selects (include "fastdp.nvidia.named" .) }}yes{{ end }}
 {{- end }}
 
 {{/* The revision that turns DRA off keeps its rights, so that its pods can withdraw the slices. */}}
@@ -60,10 +62,6 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{ if or .Values.query.enabled .Values.query.expose .Values.usage.enabled }}yes{{ end }}
 {{- end }}
 
-{{- define "fastdp.usesMig" -}}
-{{ if has .Values.nvidia.migStrategy (list "single" "mixed") }}yes{{ end }}
-{{- end }}
-
 {{/* The host's directories that the pod mounts, at the same path unless `at` says otherwise. */}}
 {{- define "fastdp.hostPaths" -}}
 paths:
@@ -77,8 +75,10 @@ paths:
   - {name: cgroup, path: /sys/fs/cgroup, at: /host/cgroup, readOnly: {{ not (has "limit" .Values.enforce.means) }}, type: Directory}
   {{- end }}
   - {name: pod-resources, path: {{ printf "%s/pod-resources" .Values.kubeletDir | quote }}, readOnly: true}
-  {{- with .Values.nvidia.driverRoot }}
-  - {name: nvidia-driver, path: {{ quote . }}, readOnly: true, propagation: HostToContainer}
+  {{- if include "fastdp.nvidia.hostAccess" . }}
+  - {name: host-root, path: /, at: /host/root, readOnly: true, type: Directory, propagation: HostToContainer}
+  {{- else if include "fastdp.nvidia.driverRoot" . | trimAll "/" }}
+  - {name: nvidia-driver, path: {{ include "fastdp.nvidia.driverRoot" . | quote }}, readOnly: true, propagation: HostToContainer}
   {{- end }}
   {{- if include "fastdp.samples" . }}
   - {name: container-names, path: /var/log/containers, readOnly: true}
@@ -107,13 +107,18 @@ paths:
 {{- else if and .Values.nvidia.enabled (not .Values.config) }}
 - --resource=nvidia.com/gpu
 {{- end }}
-{{- with .Values.nvidia.driverRoot }}
+{{- if include "fastdp.nvidia.hostAccess" . }}
+- --host-root=/host/root
+{{- end }}
+{{- with include "fastdp.nvidia.driverRoot" . }}
 - {{ printf "--nvidia-driver-root=%s" . | quote }}
 {{- end }}
 {{- with .Values.nvidia.migStrategy }}
 - --mig-strategy={{ . }}
 {{- end }}
-{{- if .Values.nvidia.config }}
+{{- if include "fastdp.nvidia.named" . }}
+- --config-file=/etc/fastdp-nvidia
+{{- else if and .Values.nvidia.config (kindIs "string" .Values.nvidia.config) }}
 - --config-file=/etc/fastdp/nvidia.yaml
 {{- end }}
 {{- if .Values.cdi.enabled }}

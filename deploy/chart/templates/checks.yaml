@@ -1,4 +1,5 @@
 {{- /* Values that do not go together. This file renders nothing. */}}
+{{- include "fastdp.nvidia.adopt" . }}
 {{- if and (or .Values.dra.shareMode .Values.dra.evict) (not .Values.dra.enabled) }}
 {{- fail "dra.shareMode and dra.evict need dra.enabled" }}
 {{- end }}
@@ -6,8 +7,18 @@
 {{- fail "cdi.renderGroup needs cdi.enabled or dra.enabled" }}
 {{- end }}
 {{- $nvidia := .Values.nvidia }}
-{{- if and (or $nvidia.driverRoot $nvidia.migStrategy $nvidia.config) (not (or $nvidia.enabled .Values.auto)) }}
-{{- fail "nvidia.driverRoot, nvidia.migStrategy and nvidia.config need nvidia.enabled or auto" }}
+{{- range $name, $value := omit $nvidia "runtimeClassName" }}
+{{- if and $value (not (or $nvidia.enabled $.Values.auto)) }}
+{{- fail (printf "nvidia.%s needs nvidia.enabled or auto" $name) }}
+{{- end }}
+{{- end }}
+{{- if kindIs "map" $nvidia.config }}
+{{- if and $nvidia.config.name $nvidia.config.map }}
+{{- fail "nvidia.config: set name or map, and not both" }}
+{{- end }}
+{{- if and $nvidia.config.default $nvidia.config.map (not (hasKey $nvidia.config.map $nvidia.config.default)) }}
+{{- fail (printf "nvidia.config.default: the map has no %s" $nvidia.config.default) }}
+{{- end }}
 {{- end }}
 {{- if and (has "limit" .Values.enforce.means) (not .Values.dra.shareMode) }}
 {{- fail "enforce.means: limit needs dra.shareMode" }}

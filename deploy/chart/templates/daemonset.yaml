@@ -1,6 +1,8 @@
+{{- include "fastdp.nvidia.adopt" . }}
 {{- $api := include "fastdp.usesApi" . }}
 {{- $hostPaths := (include "fastdp.hostPaths" . | fromYaml).paths }}
 {{- $configMap := include "fastdp.files" . | fromJson }}
+{{- $named := include "fastdp.nvidia.named" . | default "{}" | fromJson }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -93,6 +95,9 @@ spec:
             {{- if $configMap }}
             - {name: config, mountPath: /etc/fastdp, readOnly: true}
             {{- end }}
+            {{- if $named }}
+            - {name: nvidia-configs, mountPath: /etc/fastdp-nvidia, readOnly: true}
+            {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -103,6 +108,9 @@ spec:
         {{- end }}
         {{- if $configMap }}
         - {name: config, configMap: {name: {{ .Release.Name }}}}
+        {{- end }}
+        {{- if $named }}
+        - {name: nvidia-configs, configMap: {name: {{ quote $named.name }}}}
         {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}

@@ -1,3 +1,4 @@
+{{- include "fastdp.nvidia.adopt" . }}
 {{- if and .Values.dra.enabled .Values.dra.createClasses }}
 {{- $driver := regexFind `-dra-driver[ =]\S+` (join " " .Values.args) | replace "=" " " | trimPrefix "-dra-driver " | default .Values.dra.driver }}
 {{- $version := "resource.k8s.io/v1" }}
@@ -19,12 +20,19 @@
 {{- end }}
 
 {{- /* Every release of a driver wants the class of its GPUs. The first one keeps it. */}}
-{{- range $name := $drivers }}
+{{- $usual := dict }}
+{{- range $drivers }}{{ $_ := set $usual . dict }}{{ end }}
+{{- if hasKey $usual "gpu.nvidia.com" }}
+{{- range $name, $type := dict "mig.nvidia.com" "mig" "vfio.gpu.nvidia.com" "vfio" }}
+{{- $_ := set $usual $name (dict "selector" (printf "device.attributes['gpu.nvidia.com'].type == '%s'" $type)) }}
+{{- end }}
+{{- end }}
+{{- range $name, $class := $usual }}
 {{- $found := lookup $version "DeviceClass" "" $name }}
 {{- $owner := ($found.metadata).annotations | default dict }}
 {{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") $.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $.Release.Namespace) }}
 {{- if and (not (hasKey $classes $name)) (or $isOurs (not $found)) }}
-{{- $_ := set $classes $name dict }}
+{{- $_ := set $classes $name $class }}
 {{- end }}
 {{- end }}
 
@@ -46,7 +54,7 @@
 {{- fail (printf "dra.classes.%s: its selector reads %s, but its devices are those of %s" $name $read $driver) }}
 {{- end }}
 {{- if and (not $selector) (eq $name $driver) }}
-{{- $selector = printf "device.attributes[%q].type in ['gpu', 'vf']" $driver }}
+{{- $selector = printf "device.attributes[%q].type in ['gpu', 'vf'%s]" $driver (ternary ", 'amdgpu', 'amdgpu-partition'" "" (eq $driver "gpu.amd.com")) }}
 {{- else if and (not $selector) $class.extendedResourceName }}
 {{- $selector = printf "device.attributes[%q].resource == %q" $driver $class.extendedResourceName }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- /* RBAC cannot say "only its own node". From 1.30 a pod's token names its node, so a policy can. */}}
+{{- include "fastdp.nvidia.adopt" . }}
 {{- if and .Values.admissionPolicy.enabled (include "fastdp.usesApi" .) (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
 {{- $name := printf "fastdp.%s.%s" .Release.Namespace .Release.Name }}
 apiVersion: admissionregistration.k8s.io/v1

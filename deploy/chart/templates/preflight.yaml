@@ -1,6 +1,8 @@
 {{- /* Only fastdp can judge its flags and files, so a hook runs `fastdp check` before anything changes. */}}
+{{- include "fastdp.nvidia.adopt" . }}
 {{- $files := include "fastdp.files" . | fromJson }}
-{{- $text := toJson (list .Values.args .Values.env $files) }}
+{{- $named := include "fastdp.nvidia.named" . | default "{}" | fromJson }}
+{{- $text := toJson (list .Values.args .Values.env $files $named) }}
 {{- $canRun := and (ne (toString (.Values.preflight).enabled) "false") (lt (len $text) 200000) }}
 {{- /* The hook lacks the pod's variables and volumes, since it may run on any node. */}}
 {{- $lacking := list "$(" "/host/" .Values.stateDir .Values.kubeletDir .Values.cdi.dir }}
@@ -8,7 +10,7 @@
 {{- range $lacking }}
 {{- $canRun = and $canRun (not (contains . $text)) }}
 {{- end }}
-{{- if and $canRun (or .Values.args .Values.env $files) }}
+{{- if and $canRun (or .Values.args .Values.env $files $named.map) }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -29,6 +31,10 @@ spec:
       {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
       {{- range $index, $name := $names }}
       {{- $_ := set $annotations (printf "file%d" $index) (get $files $name) }}
+      {{- end }}
+      {{- $configs := keys ($named.map | default dict) | sortAlpha }}
+      {{- range $index, $name := $configs }}
+      {{- $_ := set $annotations (printf "nvidia%d" $index) (get $named.map $name) }}
       {{- end }}
       annotations: {{ toJson $annotations }}
       labels: {{ omit (include "fastdp.labels" (list . .Values.podLabels) | fromJson) "app.kubernetes.io/name" | toJson }}
@@ -59,9 +65,16 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/fastdp, readOnly: true}
+            - {name: nvidia-configs, mountPath: /etc/fastdp-nvidia, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: tmp, emptyDir: {}}
+        - name: nvidia-configs
+          downwardAPI:
+            items:
+              {{- range $index, $name := $configs }}
+              - {path: {{ quote $name }}, fieldRef: {fieldPath: "metadata.annotations['nvidia{{ $index }}']"}}
+              {{- end }}
         - name: config
           downwardAPI:
             items:

@@ -1,3 +1,4 @@
+{{- include "fastdp.nvidia.adopt" . }}
 {{- if include "fastdp.usesApi" . }}
 {{- $name := printf "%s-%s" .Release.Namespace .Release.Name }}
 apiVersion: v1

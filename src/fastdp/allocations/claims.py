@@ -38,6 +38,8 @@ class Claim(NamedTuple):
     None if the record does not say."""
     aliases: int = 0
     """How many extra CDI names the kubelet has been given for it."""
+    pod_claim_name: str = ""
+    """What its pod calls it, if it was made from a template."""
 
     def holders(self, driver: str) -> list[Holder]:
         return [
@@ -67,6 +69,8 @@ def to_json(claim: Claim) -> str:
         "pods": dict(claim.pods),
         "aliases": claim.aliases,
     }
+    if claim.pod_claim_name:
+        record["pod_claim_name"] = claim.pod_claim_name
     if claim.mounts is not None:
         record["mounts"] = sorted(claim.mounts)
     return json.dumps(record) + "\n"
@@ -79,7 +83,8 @@ def from_record(uid: str, record: object) -> Claim:
             pods = _pods(more.get("pods", {}))
             mounts = frozenset(_strings(more["mounts"])) if "mounts" in more else None
             allotments, aliases = tuple(map(_allotment, devices)), _count(more.get("aliases"))
-            return Claim(uid, space, name, allotments, pods, mounts, aliases or 0)
+            (own_name,) = _strings([more.get("pod_claim_name", "")])
+            return Claim(uid, space, name, allotments, pods, mounts, aliases or 0, own_name)
     raise ValueError(record)
 
 

@@ -1,11 +1,12 @@
 """A device as a ResourceSlice shows it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from lightkube.utils.quantity import parse_quantity
 
 from fastdp.inventory.kind import Item
+from fastdp.inventory.unit import Version
 from fastdp.model import Error, Fault
 
 Json = dict[str, Any]
@@ -20,6 +21,22 @@ _BLANKS: Json = {
     "numaNode": -1,
     "computeMajor": 0,
     "computeMinor": 0,
+}
+_NO_VERSION = Version.of("")
+_VENDORS_BLANKS: dict[str, Json] = {  # Claims for these drivers expect their vendors' own keys.
+    "gpu.nvidia.com": {
+        **dict.fromkeys(("productName", "brand", "architecture"), "Unknown"),
+        **dict.fromkeys(
+            ("cudaComputeCapability", "cudaDriverVersion", "driverVersion"), _NO_VERSION
+        ),
+        "addressingMode": "",
+        # No GPU of NVIDIA's has these, and a MIG slice would pass DRA's limit of 32 keys.
+        **dict.fromkeys(("series", "partitionMode", "sriov")),
+    },
+    "gpu.amd.com": {
+        **dict.fromkeys(("deviceID", "productName", "partitionProfile"), ""),
+        "driverVersion": _NO_VERSION,
+    },
 }
 
 
@@ -39,11 +56,13 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
         **facts.attributes,
         **item.device.attributes,
     }
-    attributes = {key: value for key, value in attributes.items() if value is not None}
-    described: Json = {"name": name}
+    attributes, described = _known(attributes), Json(name=name)
     if item.unit.hardware.dra_name:  # The DRA device is the whole unit, not one of its IDs.
-        described |= _capacity(facts.memory, style.shareable)
-        attributes = _BLANKS | attributes
+        blanks = _VENDORS_BLANKS.get(style.driver, {})
+        more = facts.vendors_capacities if blanks else {}
+        described |= _capacity(facts.memory, more, style.shareable)
+        vendors = blanks | _known(facts.vendors_attributes) if blanks else {}
+        attributes = _known(_BLANKS | attributes | vendors)
     described["attributes"] = {key: _typed(value) for key, value in attributes.items()}
     if checks := [fault.check for fault in faults]:
         effect = "NoExecute" if name in style.evicted else "NoSchedule"
@@ -53,11 +72,18 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
     return described
 
 
-def _capacity(memory: int | None, shareable: bool) -> Json:
+def _known(attributes: Mapping[str, object]) -> Json:
+    return {key: value for key, value in attributes.items() if value is not None}
+
+
+def _capacity(memory: int | None, counts: Mapping[str, int], shareable: bool) -> Json:
     size = _mebibytes(memory) if memory else "0"
     capacity: Json = {"millicores": {"value": "1k"}, "memory": {"value": size}}
+    capacity |= {key: {"value": _decimal(count)} for key, count in counts.items()}
     if not shareable:
         return {"capacity": capacity}
+    for key in counts:  # Otherwise the first share would use all of them up.
+        capacity[key]["requestPolicy"] = {"default": "0", "validRange": {"min": "0"}}
     # A claim that names no amounts gets the whole GPU. One that names only its compute must leave
     # memory for others.
     capacity["millicores"]["requestPolicy"] = {
@@ -73,9 +99,16 @@ def _capacity(memory: int | None, shareable: bool) -> Json:
 
 
 def _typed(value: object) -> Json:
+    if isinstance(value, Version):
+        return {"version": str(value)}
     if isinstance(value, str):
         return {"string": value.encode()[:64].decode(errors="ignore")}
     return {"bool" if isinstance(value, bool) else "int": value}
+
+
+def _decimal(count: int) -> str:
+    """Spelled as the server would, like the next."""
+    return f"{count // 1000}k" if count and not count % 1000 else str(count)
 
 
 def _mebibytes(size: int) -> str:

@@ -48,7 +48,9 @@ def padded(devices: Sequence[Json], slice_number: int, driver: str) -> list[Json
     """Puts devices in front that pass every such check, and that no claim is meant to get."""
     # A selector that reads an attribute which a device lacks would fail the whole allocation.
     blank = {
-        key: {kind: type(value)() for kind, value in typed.items()}
+        key: {
+            kind: "0.0.0" if kind == "version" else type(value)() for kind, value in typed.items()
+        }
         for device in devices
         for key, typed in device["attributes"].items()
         if key != "type"

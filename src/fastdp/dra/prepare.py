@@ -17,6 +17,7 @@ from fastdp.allocations.prepared import PreparedClaims
 from fastdp.allocations.shares import Limits
 from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
+from fastdp.dra import opaque
 from fastdp.dra.abandoned import has_moved
 from fastdp.dra.describe import quantity
 from fastdp.dra.reservations import Pods, Reservations, reserved_for
@@ -24,11 +25,13 @@ from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Specs
 from fastdp.kubelet import podresources
 from fastdp.model import Error
+from fastdp.parsing.names import is_domain
 from fastdp.runtime.watchdog import Watched
 from fastdp.settings import Config
 
 _RETRY = 0.25  # Seconds before the first retry of a claim that the server did not give us.
 ANSWER_TIME = 1.0  # Seconds before the kubelet's deadline at which we give up, and say why.
+_POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 _PREPARING = Watched("preparing a claim")
 
 
@@ -261,13 +264,17 @@ class Preparer:
             raise Error(f"the claim has been replaced: its UID is {found['metadata']['uid']}")
         if not (allocation := found.get("status", {}).get("allocation")):
             raise Error("the claim is not allocated")
+        opaque.check(allocation.get("devices", {}), self._driver)
         results = allocation.get("devices", {}).get("results", ())
         ours = (
             _allotment(each, at)
             for at, each in enumerate(results)
             if each["driver"] == self._driver
         )
-        return Claim(uid, namespace, name, tuple(ours), reserved_for(found))
+        own_name = found["metadata"].get("annotations", {}).get(_POD_CLAIM_NAME, "")
+        claim = Claim(uid, namespace, name, tuple(ours), reserved_for(found))
+        # Anyone may annotate a claim, and this name goes into a path.
+        return claim._replace(pod_claim_name=own_name) if is_domain(own_name) else claim
 
     def _get_claim(self, namespace: str, name: str, call: Call) -> Json:
         """Retries while the call has time, since the kubelet's own retry takes a minute or more."""

@@ -14,6 +14,7 @@ from fastdp.allocations.claims import Allotment, Claim
 from fastdp.allocations.claimstore import checked_uid
 from fastdp.allocations.edits import unselected
 from fastdp.allocations.state import NodeState
+from fastdp.dra import metadata
 from fastdp.host import files
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
@@ -27,6 +28,7 @@ _SHARE = re.compile(r"FASTDP_SHARE_\w+=.*,device=([^,]+),nodes=([^,]+)")
 class Spec(NamedTuple):
     text: str | None
     kept_mounts: set[str]  # The host paths that a kind must keep for it.
+    files: dict[str, str]  # The text of each file of our own that it mounts, by its path.
 
 
 class Specs:
@@ -64,7 +66,7 @@ class Specs:
             for index, each in enumerate(claim.devices)
             if (item := reachable.get(each.device))
         }
-        edits, kept = {}, set[str]()
+        edits, kept, mounted = {}, set[str](), {}
         for index, (allotment, item, grant) in grants.items():
             # The runtime does not join values, so each device carries those of its whole request.
             together = [each for each in grants.values() if each[0].request == allotment.request]
@@ -76,15 +78,23 @@ class Specs:
             )
             if self._editor.keeps_mounts(item):
                 kept.update(mount.host_path for mount in (*grant.mounts, *own, *whole.mounts))
+            if item.unit.hardware.is_for_vms:
+                path = f"{self._path(claim.uid).with_suffix('')}.{allotment.request}.metadata"
+                mounted[path] = metadata.text(claim, [each[:2] for each in together], self._driver)
+                inside = metadata.container_path(claim, allotment.request, self._driver)
+                whole = whole._replace(mounts=[*whole.mounts, Mount(path, inside)])
             whole = whole._replace(
                 nodes=[real for n in whole.nodes for real in self._real_nodes(n)]
             )
             groups = cdi.render_groups(item.unit, self._config)
             edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups) or _no_edits(claim)
-        return Spec(cdi.spec(f"fastdp/{self._class}", edits) if edits else None, kept)
+        return Spec(cdi.spec(f"fastdp/{self._class}", edits) if edits else None, kept, mounted)
 
     def write(self, uid: str, spec: Spec) -> None:
         with self._lock:
+            for path, content in spec.files.items():
+                self._writer.write(path, content)
+                os.chmod(path, 0o644)  # A VM's container does not run as root.
             text = spec.text and self._sound(uid, spec.text)
             self._writer.write(str(self._path(uid)), text)
 
@@ -127,6 +137,8 @@ class Specs:
 
     def delete(self, uid: str) -> None:
         with self._lock:
+            for path in self.folder.glob(f"{self._path(uid).stem}.*.metadata"):
+                self._writer.write(str(path), None)
             self._writer.write(str(self._path(uid)), None)
             self._writer.write(self._aliases_path(uid), None)
 

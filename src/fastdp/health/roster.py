@@ -97,7 +97,7 @@ def _is_gone(gpu: Gpu, present: set[str | None]) -> bool:
 def _describe(item: Item, snapshot: Snapshot) -> Gpu:
     unit, by_key = item.unit, snapshot.placement.by_key
     pieces = {key for key in unit.on if key in by_key and by_key[key].unit.hardware.cut_from}
-    parent = next((key for key in unit.on if key not in pieces), "")
+    parent = next((key for key in unit.on if key not in pieces), unit.hardware.cut_from or "")
     names = item.resource.name, item.kind.name, parent, unit.hardware.dra_name or ""
     return Gpu(unit.key, unit.name, unit.address or "", *names)
 

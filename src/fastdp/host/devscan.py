@@ -48,6 +48,7 @@ class Partition(NamedTuple):
     node_modes: tuple[str, ...]  # The modes of all the GPUs on this node.
     is_divided: bool
     memory: int | None
+    compute: tuple[int, int] = (0, 0)  # Its SIMD units and compute units, if KFD shows them.
 
 
 class Card(NamedTuple):

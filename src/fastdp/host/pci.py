@@ -25,6 +25,7 @@ class Function(NamedTuple):
     numa_node: int | None
     pf: str | None  # The address of a VF's physical function.
     devpath: str  # Below /sys.
+    vgpu_type: int = 0  # Set on a VF that NVIDIA's driver has made into a vGPU.
 
     @property
     def is_accelerator(self) -> bool:

@@ -49,6 +49,7 @@ class Hardware(NamedTuple):
     """Changes when the driver is bound again, which clears the unit's faults."""
     defect: str | None = None
     """What it lacks. A unit that was whole and now has a defect counts as lost."""
+    is_for_vms: bool = False
     group: int = 0
     """The group that may open its nodes, for --cdi-render-group."""
     unwanted: str = "no resource selects it"
@@ -128,4 +129,3 @@ class Facts(NamedTuple):
     vendors_attributes: Mapping[str, object] = {}
     """These and the next are as its vendor's own DRA driver has them, and show under that name."""
     vendors_capacities: Mapping[str, int] = {}
-    is_for_vms: bool = False

@@ -9,7 +9,7 @@ KINDS = {
     "dummy": "fastdp.kinds.dummy:Dummy",
     "groups": "fastdp.kinds.paths.kind:Paths",
     "nvidia": "fastdp.kinds.nvidia.kind:Nvidia",
-    "vfio": "fastdp.kinds.vfio:Vfio",
+    "vfio": "fastdp.kinds.vfio.kind:Vfio",
 }
 """By their keys in the config file."""
 

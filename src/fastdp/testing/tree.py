@@ -221,7 +221,8 @@ class FakeTree:
             domain, bus, slot, _ = (int(n, 16) for n in re.split("[:.]", gpu.cards[0].address))
             minor = int(gpu.cards[index].nodes[1].name.removeprefix("renderD"))
             location = bus << 8 | slot << 3 | index
-            write(folder, location_id=location, domain=domain, drm_render_minor=minor)
+            compute = {"simd_count": 1216 // gpu.live, "simd_per_cu": 4}  # An MI300X's.
+            write(folder, location_id=location, domain=domain, drm_render_minor=minor, **compute)
             write(folder / "mem_banks/0", size_in_bytes=gpu.vram // gpu.live)
             write(folder / "io_links/0", type=2, node_from=number, node_to=0)
             peers = [n for n, (other, _) in enumerate(live, 1) if other.hive == gpu.hive != 0]

@@ -152,5 +152,5 @@ def test_values_give_a_working_pod_or_fail_the_install(cluster):
     cluster.wait_for(1, capacity=1)
     assert "did you mean --shared-dev-num?" in failure(args=["--shared-dev-nun=2"])
     assert "config.yaml:1: unknown key 'drn'" in failure(config="resources: {name: a.b/c, drn: }")
-    assert "no RuntimeClass nvidia" in failure(nvidia=ON)
+    assert "no RuntimeClass nvidia" in failure(nvidia=ON | {"runtimeClassName": "nvidia"})
     assert cluster.runs_one_pod()

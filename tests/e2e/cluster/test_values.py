@@ -129,7 +129,7 @@ def test_the_config_reaches_the_file_as_it_was_given():
     ("values", "request_", "limit"),
     [
         ({"events": ON}, "65Mi", "130Mi"),
-        ({"dra": ON, "usage": ON, "auto": True}, "100Mi", "200Mi"),
+        ({"dra": ON, "usage": ON, "auto": True}, "110Mi", "220Mi"),
         ({"events": ON, "resources": {"requests": {"memory": "70Mi"}}}, "70Mi", "130Mi"),
         ({"resources": {"requests": {"memory": "0.5Gi"}}}, "0.5Gi", "512Mi"),
         ({"events": ON, "resources": {"limits": {"memory": "60Mi"}}}, "60Mi", "60Mi"),
@@ -155,7 +155,7 @@ def test_the_pod_can_be_shaped():
         env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "0"}],
         securityContext={"seLinuxOptions": {"type": "spc_t"}, "readOnlyRootFilesystem": False},
         podSecurityContext={"supplementalGroups": [44]},
-        nvidia=ON,
+        nvidia=ON | {"hostAccess": False},
         dra=ON,
     )
     labels = {"team": "gpu", "app.kubernetes.io/name": "fastdp"}
@@ -208,6 +208,8 @@ def test_device_classes():
 def test_each_vendor_that_may_be_served_has_a_class(values, drivers):
     found = (each for each in render_all(dra=ON, **values) if each["kind"] == "DeviceClass")
     selectors = {each["metadata"]["name"]: each["spec"]["selectors"][0]["cel"] for each in found}
+    for name in ("mig.nvidia.com", "vfio.gpu.nvidia.com") if "nvidia" in drivers else ():
+        assert "gpu.nvidia.com" in selectors.pop(name)["expression"]
     names = (f"gpu.{vendor}.com" for vendor in drivers)
     assert selectors == {name: {"expression": f'device.driver == "{name}"'} for name in names}
 

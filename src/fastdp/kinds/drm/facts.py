@@ -1,20 +1,14 @@
 """A card's model, memory and DRA attributes."""
 
-import contextlib
-import gzip
 import re
-import zlib
-from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
-from fastdp.host import Host, pci
+from fastdp.host import Host, pci, pciids
 from fastdp.host.devscan import Card
-from fastdp.inventory.unit import Facts
+from fastdp.host.files import peek
+from fastdp.inventory.unit import Facts, Version
 from fastdp.kinds.drm.vram import Vram
 from fastdp.parsing.values import INTEL
 
-_PCI_IDS = ("misc/pci.ids", "hwdata/pci.ids", "pci.ids", "misc/pci.ids.gz", "pci.ids.gz")
 # Cards that are newer than the pci.ids of Debian 12, which the image has.
 _RECENT_INTEL = {
     0xE20B: "Battlemage [Arc B580]",
@@ -26,14 +20,6 @@ _RECENT_INTEL = {
     **dict.fromkeys((0xB080, 0xB082, 0xB084, 0xB086), "Panther Lake [Arc B390]"),
     **dict.fromkeys((0xB081, 0xB083, 0xB085, 0xB087), "Panther Lake [Arc B370]"),
 }
-_NO_USABLE_FILE = (
-    FileNotFoundError,
-    NotADirectoryError,
-    PermissionError,
-    EOFError,
-    zlib.error,
-    gzip.BadGzipFile,
-)
 
 
 class FactReader:
@@ -41,14 +27,12 @@ class FactReader:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._model = cache(self._look_up)
         self._vram = Vram(host)
 
     def read(self, card: Card) -> Facts:
         model, product = None, card.driver or "unknown"
         if card.vendor is not None and card.device_id is not None:
-            with contextlib.suppress(OSError):  # A failed read is not cached, so it is tried again.
-                model = self._model(card.vendor, card.device_id)
+            model = pciids.model(self._host, card.vendor, card.device_id)
             if card.vendor == INTEL:
                 model = model or _RECENT_INTEL.get(card.device_id)
             product = f"{card.vendor:04x}-{card.device_id:04x}"
@@ -66,14 +50,23 @@ class FactReader:
             numa_node=card.numa_node,
         )
 
-    def _look_up(self, vendor: int, device: int) -> str | None:
-        for path in (
-            Path(f"{root}/usr/share", n) for root in (self._host.prefix, "") for n in _PCI_IDS
-        ):
-            opener = gzip.open if path.suffix == ".gz" else open
-            with contextlib.suppress(*_NO_USABLE_FILE), opener(path, "rb") as lines:
-                return _find(lines, b"%04x  " % vendor, b"\t%04x  " % device)
-        return None
+    def as_amds_driver(self, facts: Facts, card: Card) -> Facts:
+        device, partition = self._host.sys + card.gpu.devpath, card.partition
+        name, version = (
+            peek(f"{device}/{file}", 256).decode(errors="replace").strip()
+            for file in ("product_name", "driver/module/version")
+        )
+        simds, compute_units = partition.compute if partition else (0, 0)
+        return facts._replace(
+            vendors_attributes={
+                "type": "amdgpu-partition" if partition and partition.is_divided else "amdgpu",
+                "deviceID": facts.attributes["pciId"],
+                "productName": re.sub("[()]", "", name).replace(" ", "_"),
+                "driverVersion": Version.of(version),
+                "partitionProfile": partition and partition.mode,
+            },
+            vendors_capacities={"computeUnits": compute_units, "simdUnits": simds},
+        )
 
 
 def _attributes(card: Card, product: str) -> dict[str, object]:
@@ -97,13 +90,3 @@ def _attributes(card: Card, product: str) -> dict[str, object]:
         "resource.kubernetes.io/pciBusID": card.address if is_pci else None,
         "resource.kubernetes.io/pcieRoot": pci.pcie_root(card.devpath),
     }
-
-
-def _find(lines: Iterable[bytes], vendor: bytes, device: bytes) -> str | None:
-    inside = False
-    for line in lines:
-        if not line.startswith((b"\t", b"#")):
-            inside = line.startswith(vendor)
-        elif inside and line.startswith(device):
-            return line.removeprefix(device).decode(errors="replace").strip()
-    return None

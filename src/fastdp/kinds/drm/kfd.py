@@ -32,6 +32,7 @@ class KfdNode(NamedTuple):
     render_node: str
     memory: int | None
     xgmi: frozenset[int]  # The numbers of the nodes that it has an XGMI link to.
+    compute: tuple[int, int]  # Its SIMD units and compute units.
 
 
 class Layout(NamedTuple):
@@ -135,7 +136,7 @@ class LayoutReader:
         if not own.get("drm_render_minor") or "location_id" not in own:
             return None
         location = own["location_id"]
-        position = location & 7
+        position, simds = location & 7, own.get("simd_count", 0)
         # Every partition repeats its GPU's links, and 64 of them have thousands.
         names = [] if position else list_folder(f"{folder}/io_links")
         links = [_properties(f"{folder}/io_links/{name}") for name in names]
@@ -146,6 +147,7 @@ class LayoutReader:
             f"renderD{own['drm_render_minor']}",
             _properties(f"{folder}/mem_banks/0").get("size_in_bytes") or None,
             frozenset(each.get("node_to", -1) for each in links if each.get("type") == _XGMI),
+            (simds, simds // (own.get("simd_per_cu") or 1)),
         )
 
 

@@ -114,6 +114,8 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
 
     def describe(self, unit: Unit) -> Facts:
         facts, partition = self._facts.read(unit.detail.gpu), unit.detail.partition
+        if facts.driver == "amdgpu":
+            facts = self._facts.as_amds_driver(facts, unit.detail)
         if not partition:
             return facts
         return facts._replace(

@@ -99,6 +99,7 @@ def _partitions(units: Sequence[Unit], layout: Layout) -> dict[str, Unit]:
             continue
         mode = modes[gpu.key]
         partition = Partition(gpu.detail, mode, node_modes, is_divided(mode), node and node.memory)
+        partition = partition._replace(compute=node.compute) if node else partition
         # A new mode gives the same cards other pieces of the GPU.
         piece = Part(f"the partitions of {gpu.key}", f"{mode}-{node.position if node else 0}")
         found[unit.key] = unit._replace(

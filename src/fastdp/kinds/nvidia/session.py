@@ -45,9 +45,8 @@ class Session:
             if is_new:
                 self._start(library, circumstances)
             current, starting = self.current, self._next
-        if starting and is_new:
-            if current or not wait([starting.started], _PATIENCE).done:
-                starting.started.add_done_callback(lambda _: self._on_change())
+        if starting and is_new and (current or not wait([starting.started], _PATIENCE).done):
+            starting.started.add_done_callback(lambda _: self._on_change())
         with self._lock:
             self._take_over()
             if not self.current:

@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 _PATIENCE = 20.0  # Seconds. A look gives up sooner on NVML, so only a hung disk takes this long.
 _SETTLE = 0.1  # Seconds from a node's removal to the report that confirms it.
 _GAP = 0.25  # Seconds between looks, however many events call for one.
+_BLIND = (
+    "pods need NVIDIA's runtime, since fastdp cannot see the node's driver and its folder of CDI "
+    "specs: mount them and pass --host-root, or else pass --device-list-strategy=envvar"
+)
 
 
 class Tracker(EventLoop):
@@ -48,7 +52,7 @@ class Tracker(EventLoop):
         self._owners: dict[str, Card] = {}  # By the node name and the devpath that events give.
         self._early: deque[Xid] = deque(maxlen=256)  # Of GPUs that have not been reported yet.
         self._config, self._counted, self._to = config, counted, to
-        self._problem = WarnOnce(log)
+        self._problem, self._blindness = WarnOnce(log), WarnOnce(log)
         self._look_at, self._looked_at, self._is_called_for = 0.0, -_GAP, False
         work, warning = "a report of NVIDIA's GPUs", "cannot report NVIDIA's GPUs"
         super().__init__(Watcher(uevents=True), WarnOnce(log), work=work, warning=warning)
@@ -163,12 +167,6 @@ class Tracker(EventLoop):
             self._problem.warn(look.problem)
         elif self._problem.clear():
             log.info("NVML works now")
-        if look.cards and not (
-            self._cards or look.access.has_spec or self.options.device_list_strategy
-        ):
-            log.info(
-                "pods need NVIDIA's runtime, since the driver's files or --cdi-dir are out of sight"
-            )
         cards = {card.gpu.uuid: card for card in look.cards}
         for uuid in cards.keys() & self._cards.keys():
             old, new = ({s.uuid for s in each[uuid].slices} for each in (self._cards, cards))
@@ -224,3 +222,5 @@ class Tracker(EventLoop):
         if (resource := next(ours, None)) and resource.source.options != self.options:
             self.options = resource.source.options
             self.look_soon()
+        if self.last.cards and not (self.last.access.has_spec or self.options.device_list_strategy):
+            self._blindness.warn(_BLIND)

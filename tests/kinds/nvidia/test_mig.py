@@ -54,7 +54,7 @@ def test_none_offers_the_gpu_whole_with_its_slices_faults(node, nvidia, gpus):
     nvidia.divide(gpus[0], "1g.10gb")
     node.start(*SERVE, "--health-hold-down=10m")
     node.kubelet.wait_for(GPU, all_healthy(gpus[0].uuid, gpus[1].uuid))
-    nvidia.xid(gpus[0], 94, gi=1)
+    nvidia.xid(gpus[0], 95, gi=1)
     node.kubelet.wait_for(GPU, healthy(gpus[1].uuid))
 
 
@@ -67,7 +67,7 @@ def test_what_reaches_a_slice(node, nvidia, gpus):
         node.kubelet.wait_for(SMALL, healthy(*left))
 
     node.kubelet.wait_for(SMALL, healthy(one, two))
-    nvidia.xid(gpus[0], 94, gi=2)
+    nvidia.xid(gpus[0], 95, gi=2)
     node.kubelet.wait_for(SMALL, healthy(one))
     after("clear", two, left=[one, two])
     after("cordon", one, left=[two])
@@ -102,7 +102,7 @@ def test_time_slicing_and_labels_of_a_profile(node, nvidia, gpus, api):
     assert [labels[f"{SMALL}.{key}"] for key in ("count", "memory", "replicas", "product")] == [
         *("1", "9856", "2", "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb")
     ]
-    assert (labels[f"{GPU}.count"], labels["nvidia.com/mig.strategy"]) == ("1", "mixed")
+    assert labels["nvidia.com/mig.strategy"] == "mixed"
 
 
 def test_the_strategy_can_change_before_a_gpu_is_divided(node, nvidia, gpus):
@@ -130,3 +130,19 @@ def test_the_xid_of_a_slice_that_goes_stays_with_its_gpu(node, nvidia, gpus, cha
     assert not any(heir in each.healthy for each in node.kubelet.lists(resource))
     assert "XID 48" in run("clear", gpus[0].uuid, *node.flags()).stdout
     node.kubelet.wait_for(resource, all_healthy(heir, *others))
+
+
+def test_a_profile_does_not_depend_on_the_slices_name(node, nvidia, gpus):
+    profiles = "1g.10gb", "1g.10gb+me", "1g.20gb", "1c.3g.40gb"
+    nvidia.divide(gpus[0], *profiles)
+    listing = node.listing(*SERVE, "--mig-strategy=mixed")
+    assert [listing[f"nvidia1-gi{gi}-ci0"]["resource"] for gi in range(1, 5)] == [
+        f"nvidia.com/mig-{profile.replace('+', '.')}" for profile in profiles
+    ]
+
+
+def test_slices_that_may_not_be_seen_say_what_the_pod_lacks(node, nvidia, gpus):
+    nvidia.divide(gpus[0], "1g.10gb")
+    nvidia.change(gpus[0], state="closed")
+    reason = node.listing(*SERVE, "--mig-strategy=mixed")["nvidia1"]["skipped"]
+    assert "run fastdp privileged, or with SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES" in reason

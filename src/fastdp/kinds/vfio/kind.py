@@ -7,14 +7,16 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from fastdp.host import pci
+from fastdp.host import pci, pciids
+from fastdp.host.files import peek
 from fastdp.host.follow import Follower
 from fastdp.inventory.kind import HardwareKind, Reporter
 from fastdp.inventory.unit import Facts, Hardware, Part, Skip, Unit
-from fastdp.model import Device, Node
-from fastdp.parsing import values
+from fastdp.kinds.vfio import selection
+from fastdp.kinds.vfio.selection import Group, Selector, is_bound
+from fastdp.model import ContainerEdits, Device, Node, combine
 from fastdp.parsing.names import dns_label
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
@@ -28,26 +30,6 @@ _NOT_A_GPU = "not a GPU or an accelerator, and no resource names it"
 # These drivers do no DMA, so the kernel lets a group be used while they hold some of it.
 _HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
 
-Members = Sequence[pci.Function]
-"""The functions in a group. GPUs come first, and of those the ones that are bound to vfio-pci."""
-
-
-class Selector(NamedTuple):
-    """Asks for the groups with a member that meets every criterion given."""
-
-    vendor: int | None
-    device_ids: frozenset[int] | None
-    addresses: frozenset[str] | None
-    exclude: frozenset[str | int]  # Addresses and device IDs.
-
-    def matches(self, member: pci.Function) -> bool:
-        return (
-            bool(member.is_accelerator or self.device_ids or self.addresses)
-            and self.vendor in (None, member.vendor)
-            and (self.device_ids is None or member.device_id in self.device_ids)
-            and (self.addresses is None or member.address in self.addresses)
-        )
-
 
 class Vfio(HardwareKind):
     sits_on = ("drm",)  # The PF of a VF usually stays with its DRM driver.
@@ -58,28 +40,25 @@ class Vfio(HardwareKind):
 
     @staticmethod
     def parse(value: "Value", config: Config) -> Selector:
-        fields = value.fields("vendor", "device_ids", "addresses", "exclude")
-        vendor, ids, addresses = map(fields.written.get, ("vendor", "device_ids", "addresses"))
-        if vendor and (vendor.is_null or not vendor.raw().strip()):
-            raise vendor.error("'vendor' has no value; leave it out to take any")
-        exclude = fields.get("exclude")
-        return Selector(
-            fields.read("vendor", values.vendor, None),
-            ids.read_set(values.hardware_id) if ids else None,
-            addresses.read_set(values.address) if addresses else None,
-            exclude.read_set(values.address_or_id) if exclude else frozenset(),
-        )
+        return selection.parse(value)
+
+    def batches(self, resources: Sequence[Resource]) -> Iterable[tuple[Resource, ...]]:
+        """Only a scan that knows the resources can tell when two want one group."""
+        return [tuple(resources) if resources[1:] else ()]
 
     def scan(self, resources: Sequence[Resource]) -> list[Unit]:
         """GPUs that the host still drives are units too, so that their reason can be shown."""
         groups: dict[str, list[pci.Function]] = {}
-        for function in pci.functions(self.config.host.sys):
+        for function in self._functions():
             groups.setdefault(function.iommu_group or function.address, []).append(function)
-        return [
-            self._unit(sorted(members, key=lambda m: (not m.is_accelerator, not _is_bound(m))))
-            for members in groups.values()
-            if any(member.is_accelerator or _is_bound(member) for member in members)
-        ]
+        units = []
+        for members in groups.values():
+            members.sort(key=lambda each: (not each.is_accelerator, not is_bound(each)))
+            if any(member.is_accelerator or is_bound(member) for member in members):
+                owner, companions = selection.divide(members, resources)
+                card = self._unit(Group(members, companions))._replace(resource=owner)
+                units += [card, *(_ticket(card, *each) for each in companions)]
+        return units
 
     def paths(self, resources: Sequence[Resource]) -> Iterable[str]:
         return [f"{self.config.host.dev}/vfio"]
@@ -97,28 +76,33 @@ class Vfio(HardwareKind):
         )
 
     def select(self, unit: Unit, resource: Resource) -> Device | Skip | None:
-        members: Members = unit.detail
+        members, companions, is_ticket = unit.detail
         selector: Selector = resource.source
         if not (wanted := [member for member in members if selector.matches(member)]):
             return None
-        if any(selector.exclude & {member.address, member.device_id} for member in members):
+        if selector.excludes(members):
             return Skip(f"excluded from {resource.name}")
-        member = next(filter(_is_bound, wanted), wanted[0])
-        if reason := self.config.defaults.objection(member.device_id):
+        member = next(filter(is_bound, wanted), wanted[0])
+        if not is_ticket and (reason := self.config.defaults.objection(member.device_id)):
             return Skip(reason)
         if member.iommu_group is None:
             return Skip(_NO_IOMMU, warn=True)
-        if not _is_bound(member):
+        if not is_bound(member):
             return Skip(_not_bound(member))
         if unit.hardware.defect:
             return Skip(unit.hardware.defect, reserved=True, warn=True)
+        if is_ticket:
+            return Device(unit.name, ids=[member.address])
+        # KubeVirt takes one address for each device that the machine asks for. The kubelet picks
+        # each resource's IDs apart, so only the card's reply can name its own companions.
+        named = [(resource.name, member), *companions]
+        parts = [ContainerEdits(env={_variable(name): each.address}) for name, each in named]
         paths = map(self.config.host.reported_path, (_CONTROL_NODE, *unit.nodes))
         return Device(
             unit.name,
             ids=[member.iommu_group],
             nodes=[Node(path, permissions="mrw") for path in paths],
-            # KubeVirt takes one address for each device that the machine asks for.
-            env={f"PCI_RESOURCE_{re.sub('[/.]', '_', resource.name.upper())}": member.address},
+            env=combine(parts).env,
             numa_node=member.numa_node,
         )
 
@@ -126,11 +110,11 @@ class Vfio(HardwareKind):
         self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
     ) -> Iterator[str]:
         selector: Selector = resource.source
-        known = {member.address for unit in units for member in unit.detail}
-        functions = pci.functions(self.config.host.sys)
+        known = {member.address for unit in units for member in unit.detail.members}
+        functions = self._functions()
         wanted = [function for function in functions if selector.matches(function)]
         unseen = (function for function in wanted if function.address not in known)
-        yield from (_not_bound(function) for function in unseen if not _is_bound(function))
+        yield from (_not_bound(function) for function in unseen if not is_bound(function))
         for address in sorted((selector.addresses or set()) - {f.address for f in functions}):
             yield f"there is no PCI device at {address}"
         if not wanted:
@@ -138,21 +122,31 @@ class Vfio(HardwareKind):
             yield f"no {'PCI device' if is_named else 'GPU or accelerator'} matches its 'vfio' keys"
 
     def names(self, unit: Unit) -> Iterable[str | int | None]:
-        return [name for member in unit.detail for name in (member.address, member.device_id)]
+        return [
+            name for member in unit.detail.members for name in (member.address, member.device_id)
+        ]
 
     def excluded(self, resource: Resource) -> Iterable[str | int]:
         selector: Selector = resource.source
         return selector.exclude
 
     def describe(self, unit: Unit) -> Facts:
-        first: pci.Function = unit.detail[0]
+        first: pci.Function = unit.detail.members[0]
         return Facts(
-            type="vfio",
+            type="companion" if unit.detail.is_ticket else "vfio",
             attributes={
                 "driver": first.driver,
                 "pciId": f"0x{first.device_id:04x}",
                 "resource.kubernetes.io/pciBusID": first.address,
                 "resource.kubernetes.io/pcieRoot": pci.pcie_root(first.devpath),
+                "fastdp/iommuGroup": first.iommu_group,
+                "fastdp/vgpuType": first.vgpu_type,
+            },
+            vendors_attributes={
+                "deviceID": f"0x{first.device_id:04x}",
+                "vendorID": f"0x{first.vendor:04x}",
+                "productName": pciids.model(self.config.host, first.vendor, first.device_id),
+                "iommuFDEnabled": False,
             },
             product=f"{first.vendor:04x}-{first.device_id:04x}",
             vendor=first.vendor,
@@ -161,12 +155,24 @@ class Vfio(HardwareKind):
             numa_node=first.numa_node,
         )
 
-    def _unit(self, members: Members) -> Unit:
-        host, first = self.config.host, members[0]
+    def _functions(self) -> list[pci.Function]:
+        """From Ada on, a vGPU is a VF that stays with NVIDIA's driver, which opens it to VFIO."""
+
+        def with_type(function: pci.Function) -> pci.Function:
+            if not (function.pf and function.driver == "nvidia"):
+                return function
+            text = peek(f"{sys}{function.devpath}/nvidia/current_vgpu_type", 16).strip()
+            return function._replace(vgpu_type=int(text) if text.isdigit() else 0)
+
+        sys = self.config.host.sys
+        return list(map(with_type, pci.functions(sys)))
+
+    def _unit(self, detail: Group) -> Unit:
+        host, members, first = self.config.host, detail.members, detail.members[0]
         if (group := first.iommu_group) is None:
             address = first.address
             return Unit(
-                _key(address), address, members, hardware=Hardware(address, defect=_NO_IOMMU)
+                _key(address), address, detail, hardware=Hardware(address, defect=_NO_IOMMU)
             )
         node, owner, self._keys[group] = f"/dev/vfio/{group}", 0, _key(first.address)
         with contextlib.suppress(FileNotFoundError):
@@ -180,6 +186,7 @@ class Vfio(HardwareKind):
             handle=first.address,
             pci_path=pci.ancestry(first.devpath),
             defect=self._defect(members, node),
+            is_for_vms=True,
             group=owner,
         )
         if not first.is_accelerator:
@@ -187,7 +194,7 @@ class Vfio(HardwareKind):
         return Unit(
             key=self._keys[group],
             name=f"group{group}",
-            detail=members,
+            detail=detail,
             nodes=(node,),
             on=tuple(sorted({member.pf for member in members if member.pf})),
             # It does not occupy its addresses. The kernel gives a device to one driver at a time,
@@ -196,10 +203,10 @@ class Vfio(HardwareKind):
             hardware=hardware,
         )
 
-    def _defect(self, members: Members, node: str) -> str | None:
-        if not any(map(_is_bound, members)):
+    def _defect(self, members: Sequence[pci.Function], node: str) -> str | None:
+        if not any(map(is_bound, members)):
             return _not_bound(members[0])
-        held = [m for m in members if not _is_bound(m) and m.driver not in _HARMLESS_DRIVERS]
+        held = [m for m in members if not is_bound(m) and m.driver not in _HARMLESS_DRIVERS]
         if held:
             names = ", ".join(f"{member.address} ({member.driver})" for member in held)
             return f"a host driver still holds {names}, in the same IOMMU group"
@@ -209,15 +216,29 @@ class Vfio(HardwareKind):
         return None
 
 
+def _ticket(card: Unit, resource: str, function: pci.Function) -> Unit:
+    """It occupies nothing, since whoever has it cannot open the group."""
+    hardware = Hardware(
+        vendor=card.hardware.vendor,
+        dra_name=f"vfio-{dns_label(function.address)}",
+        cut_from=card.key,
+        defect=card.hardware.defect,
+        is_for_vms=True,
+    )
+    detail = Group([function], is_ticket=True)
+    return Unit(_key(function.address), function.address, detail, resource, hardware=hardware)
+
+
+def _variable(resource: str) -> str:
+    return f"PCI_RESOURCE_{re.sub('[/.]', '_', resource.upper())}"
+
+
 def _key(address: str) -> str:
     """Groups are numbered anew at each boot."""
     return f"vfio {address}"
 
 
-def _is_bound(member: pci.Function) -> bool:
-    """Some devices have a variant of the driver, such as nvgrace_gpu_vfio_pci."""
-    return (member.driver or "").replace("_", "-").endswith("vfio-pci")
-
-
 def _not_bound(member: pci.Function) -> str:
+    if member.pf and member.driver == "nvidia":
+        return f"{member.address} is a VF with no vGPU type"
     return f"{member.address} is bound to {member.driver or 'no driver'}, not to vfio-pci"

@@ -1,0 +1,67 @@
+{{/* NVIDIA's chart has named configs under `config`, where fastdp has its own file. Every template
+that depends on either starts by moving them. */}}
+{{- define "fastdp.nvidia.adopt" -}}
+{{- $config := ternary .Values.config dict (kindIs "map" .Values.config) }}
+{{- if and (or (hasKey $config "map") (hasKey $config "name")) (not .Values.nvidia.config) }}
+{{- $_ := set .Values.nvidia "config" $config }}
+{{- $_ := set .Values.nvidia "enabled" true }}
+{{- $_ := unset .Values "config" }}
+{{- end }}
+{{- end }}
+
+{{/* Empty for "no". */}}
+{{- define "fastdp.nvidia.hostAccess" -}}
+{{- $chosen := .Values.nvidia.hostAccess }}
+{{- $isOn := ternary $chosen (not (include "fastdp.runtimeClass" .)) (kindIs "bool" $chosen) }}
+{{- if and $isOn (or .Values.nvidia.enabled .Values.auto) }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.nvidia.needsAdmin" -}}
+{{- $asks := or (has .Values.nvidia.migStrategy (list "single" "mixed")) (contains "volume-mounts" (toString .Values.nvidia.deviceListStrategy)) }}
+{{- if and $asks (not (include "fastdp.nvidia.hostAccess" .)) }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.nvidia.driverRoot" -}}
+{{ or .Values.nvidia.driverRoot .Values.nvidia.nvidiaDriverRoot "" }}
+{{- end }}
+
+{{/* The settings of the named configs, as JSON. Empty if there are none. */}}
+{{- define "fastdp.nvidia.named" -}}
+{{- $config := ternary .Values.nvidia.config dict (kindIs "map" .Values.nvidia.config) }}
+{{- $texts := dict }}
+{{- range $name, $given := $config.map }}
+{{- $_ := set $texts $name (ternary $given (toYaml $given) (kindIs "string" $given)) }}
+{{- end }}
+{{- if or $texts $config.name }}
+{{- merge (dict "map" $texts "name" ($config.name | default (printf "%s-nvidia" .Release.Name))) (omit $config "map") | toJson }}
+{{- end }}
+{{- end }}
+
+{{- define "fastdp.nvidia.env" -}}
+{{- $nvidia := .Values.nvidia }}
+{{- $named := include "fastdp.nvidia.named" . | default "{}" | fromJson }}
+{{- $variables := dict
+  "DEVICE_LIST_STRATEGY" $nvidia.deviceListStrategy
+  "DEVICE_ID_STRATEGY" $nvidia.deviceIDStrategy
+  "DEVICE_DISCOVERY_STRATEGY" $nvidia.deviceDiscoveryStrategy
+  "PASS_DEVICE_SPECS" $nvidia.compatWithCPUManager
+  "FAIL_ON_INIT_ERROR" $nvidia.failOnInitError
+  "GDRCOPY_ENABLED" $nvidia.gdrcopyEnabled
+  "GDS_ENABLED" $nvidia.gdsEnabled
+  "MOFED_ENABLED" $nvidia.mofedEnabled
+  "NVIDIA_DEV_ROOT" $nvidia.nvidiaDevRoot
+  "DEFAULT_CONFIG" $named.default
+  "FALLBACK_STRATEGIES" $named.fallbackStrategies }}
+{{- range $name, $value := $variables }}
+{{- if or $value (kindIs "bool" $value) }}
+- {name: {{ $name }}, value: {{ join "," $value | quote }}}
+{{- end }}
+{{- end }}
+{{- if and (or $nvidia.enabled .Values.auto) (not (include "fastdp.nvidia.hostAccess" .)) }}
+- {name: NVIDIA_VISIBLE_DEVICES, value: all}
+- {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+{{- if has $nvidia.migStrategy (list "single" "mixed") }}
+- {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""PCI devices for virtual machines."""
