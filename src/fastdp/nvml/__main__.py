@@ -44,7 +44,7 @@ class Server:
             raise Failure(f"{LIBRARY} and NVIDIA's kernel module have different versions") from None
         except nvml.NVMLError as error:
             raise Failure(f"cannot use NVML: {error}{_lack_of_rights()}") from None
-        self._events = Events(lambda xid: self._send(None, xid))
+        self._events = Events(int(sys.argv[1]))
 
     def count(self) -> int:
         return int(nvml.nvmlDeviceGetCount())
@@ -72,9 +72,6 @@ class Server:
             result = Failure(str(error), error.value in LOST)
         except Exception as error:
             result = error if isinstance(error, Failure) else Failure(repr(error))
-        self._send(number, result)
-
-    def _send(self, number: int | None, result: object) -> None:
         message = pickle.dumps((number, result))
         with self._sending:
             try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import pickle
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from concurrent.futures import Future, wait
 from time import monotonic
 from typing import IO, Any, cast
 
-from fastdp.nvml.records import Failure, Xid
+from fastdp.nvml.records import XID_MESSAGE, Failure, Xid
 from fastdp.runtime.latency import note_event
 
 TIMEOUT = 5.0  # Seconds.
@@ -37,21 +38,27 @@ class Nvml:
         self, library: str, on_xid: Callable[[Xid], object], on_crash: Callable[[], object]
     ) -> None:
         """`on_crash` is not called for a process that dies young, which would make a tight loop."""
-        # In a session of its own, a terminal's signals reach only the daemon, whose end ends it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "fastdp.nvml"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        xids, its_end = os.pipe()
+        self._xids = os.fdopen(xids, "rb", buffering=0)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fastdp.nvml", str(its_end)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[its_end],
+                start_new_session=True,  # A terminal's signals must reach only the daemon.
+            )
+        finally:
+            os.close(its_end)
         self._requests = cast(IO[bytes], self._process.stdin)
-        self._on_xid, self._on_crash = on_xid, on_crash
+        self._on_crash = on_crash
         self._waiting: dict[int, Reply] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self.end: str | None = None  # Why it takes no more calls.
         self.gone = threading.Event()  # A process that is stuck in the kernel outlives `close`.
         self.started = self.call("start", library)
         threading.Thread(target=self._read, name="nvml", daemon=True).start()
+        threading.Thread(target=self._hear, args=[on_xid], name="xids", daemon=True).start()
 
     def call(self, method: str, *arguments: Hashable) -> Reply:
         """Joins a call of that method about the same thing, so that none pile up behind a hang."""
@@ -78,16 +85,22 @@ class Nvml:
         self._fail("NVML was closed")
         self._process.kill()
 
+    def _hear(self, on_xid: Callable[[Xid], object]) -> None:
+        read, size, unpack = self._xids.read, XID_MESSAGE.size, XID_MESSAGE.unpack
+        try:
+            while message := read(size):
+                note_event()
+                uuid, number, gpu_instance, compute_instance = unpack(message)
+                on_xid(Xid(uuid.decode(), number, gpu_instance, compute_instance))
+        finally:
+            self._process.kill()  # If this thread has failed, nobody would hear its XIDs.
+            self._xids.close()
+
     def _read(self) -> None:
         with cast(IO[bytes], self._process.stdout) as replies:
             with contextlib.suppress(EOFError, pickle.UnpicklingError):
                 while True:
-                    number, result = pickle.load(replies)
-                    if number is None:
-                        note_event()
-                        self._on_xid(Xid(*result))
-                    else:
-                        self._resolve(number, result)
+                    self._resolve(*pickle.load(replies))
             self._process.kill()
         status = self._process.wait()
         how = signal.strsignal(-status) if status < 0 else f"status {status}"

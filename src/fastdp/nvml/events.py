@@ -1,22 +1,26 @@
 """Hears XIDs."""
 
 import ctypes
+import os
+import struct
 import threading
 import time
-from collections.abc import Callable
 
 import pynvml as nvml
 
 from fastdp.nvml.calls import Handle, optional
+from fastdp.nvml.records import LIBRARY
 
 _WAIT = 0.5  # Seconds. A GPU that is registered during a wait may be heard only in the next one.
+_UUID = struct.Struct("96p")  # The start of an XID_MESSAGE.
+_NO_UUID = _UUID.pack(b"")
 
 
 class Events:
-    def __init__(self, send: Callable[[object], object]) -> None:
-        """`send` gets the fields of each Xid."""
-        self._set, self._send = optional(nvml.nvmlEventSetCreate), send
-        self._uuids: dict[int, str] = {}  # A GPU that has just failed cannot be asked for its UUID.
+    def __init__(self, pipe: int) -> None:
+        self._set, self._pipe = optional(nvml.nvmlEventSetCreate), pipe
+        # By handle, since a GPU that has just failed cannot be asked for its UUID.
+        self._uuids: dict[int | None, bytes] = {}
         if self._set:
             threading.Thread(target=self._listen, daemon=True).start()
 
@@ -26,20 +30,18 @@ class Events:
         try:
             if not (self._set and nvml.nvmlDeviceGetSupportedEventTypes(handle) & wanted):
                 return "the driver reports none"
-            self._uuids[ctypes.addressof(handle.contents)] = uuid
+            self._uuids[ctypes.addressof(handle.contents)] = _UUID.pack(uuid.encode())
             nvml.nvmlDeviceRegisterEvents(handle, wanted, self._set)
         except nvml.NVMLError as error:
             return str(error)
         return None
 
     def _listen(self) -> None:
+        """It goes round pynvml, since each step is slow in a thread that has just woken."""
+        wait, event = ctypes.CDLL(LIBRARY).nvmlEventSetWait_v2, nvml.c_nvmlEventData_t()
+        into, device = ctypes.byref(event), ctypes.c_void_p.from_buffer(event)
         while True:
-            try:
-                event = nvml.nvmlEventSetWait_v2(self._set, int(_WAIT * 1000))
-            except nvml.NVMLError as error:
-                if error.value != nvml.NVML_ERROR_TIMEOUT:  # The polls find the GPU at fault.
-                    time.sleep(_WAIT)
-                continue
-            device = event.device
-            uuid = self._uuids.get(ctypes.addressof(device.contents), "") if device else ""
-            self._send((uuid, event.eventData, event.gpuInstanceId, event.computeInstanceId))
+            if not (status := wait(self._set, into, int(_WAIT * 1000))):
+                os.write(self._pipe, self._uuids.get(device.value, _NO_UUID) + event)
+            elif status != nvml.NVML_ERROR_TIMEOUT:  # The polls find the GPU at fault.
+                time.sleep(_WAIT)

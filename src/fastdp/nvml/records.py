@@ -1,8 +1,11 @@
 """What NVML's process tells the daemon."""
 
+import struct
 from typing import NamedTuple
 
 LIBRARY = "libnvidia-ml.so.1"
+XID_MESSAGE = struct.Struct("96p16xQII")
+"""A GPU's UUID, and then NVML's own record of the event. Pickling would delay the report."""
 
 
 class Failure(Exception):

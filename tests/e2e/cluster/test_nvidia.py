@@ -95,6 +95,8 @@ def install_driver(cluster):
     with ExitStack() as undo:
         (scratch := cluster.tree.root / "driver").mkdir()
         (cluster.tree.root / "sys/bus/pci/drivers").mkdir(parents=True)
+        (cluster.tree.root / "proc/driver").mkdir(parents=True)
+        mount("--bind", cluster.tree.root / "proc/driver", "/proc/driver")
         yield install
     for node in Path("/dev").glob("nvidia*"):
         shutil.rmtree(node) if node.is_dir() else node.unlink()
@@ -128,15 +130,14 @@ def run_pod(cluster, name, *, limits=None, requests=None):
 def test_a_pod_loads_the_driver_and_has_only_its_own_gpus(cluster, install_driver, api, root):
     driver = install_driver(root) if root == "/" else None
     if not driver:  # The operator's driver may come up long after the plugin.
+        cluster.tree.plug()
         cluster.install(auto=True, dra={"enabled": api == "dra"}, args=FAST)
         driver = install_driver(root)
     gpus = [driver.plug(f"NVIDIA {name}") for name in ("A100", "L4", "A100")]
     if root == "/":
         cluster.install(nvidia=ON | {"driverRoot": "/"}, dra={"enabled": api == "dra"})
     if api == "dra":
-        cluster.until(
-            lambda: sum(len(s["spec"].get("devices", ())) for s in claims.slices(cluster)) == 3
-        )
+        cluster.until(lambda: str(claims.slices(cluster)).count("NVIDIA A100") == 4)
         wanted = (
             "a.productName == 'NVIDIA A100' && a.driverVersion.isGreaterThan(semver('530.0.0'))"
         )

@@ -285,3 +285,10 @@ def test_a_jetson(node, host, api, model):
     assert got.mounts == dict.fromkeys([library, f"{library}.1"], f"{library}.1")
     labels = until(lambda: api.objects["/api/v1/nodes/n1"]["metadata"].get("labels"))
     assert labels[f"{GPU}.count"] == "1"
+
+
+def test_a_slice_whose_nodes_are_unknown_is_held_back(node, host, driver):
+    driver.divide(driver.plug(), "1g.10gb")
+    (node.tree.root / "proc/driver/nvidia-caps/mig-minors").unlink()
+    listing = node.listing(*SERVE, "--host-root", host, "--mig-strategy=mixed")
+    assert "does not name its nodes" in listing["nvidia1-gi1-ci0"]["skipped"]

@@ -131,6 +131,8 @@ class Provider:
             if missing := _missing(access, *common, *nodes):
                 advice = "install nvidia-modprobe on the node, or have its boot make the nodes"
                 yield uuid, f"{access.host_dev}/{missing[0]} is missing: {advice}"
+            elif uuid.startswith("MIG") and not nodes[2:]:
+                yield uuid, "/proc/driver/nvidia-caps/mig-minors does not name its nodes"
             elif found.lacks:
                 yield uuid, found.lacks
 
