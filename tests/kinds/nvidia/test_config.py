@@ -185,7 +185,7 @@ def test_only_nvidias_gpus_wait_for_the_nodes_labels(node, gpu, api):
     node.tree.plug(), api.close()
     flags = "--resource", I915, "--probe-port", (port := free_port())
     node.start(*SERVE, *flags, *api.flags, *config_map(node, a=shared(2)))
-    node.kubelet.wait_for(I915, fetch, free_port, healthy("card0-0"))
+    node.kubelet.wait_for(I915, healthy("card0-0"))
     until(lambda: "the config waits for the node's labels" in fetch(port, "/readyz")[1])
     assert not node.kubelet.lists(GPU)
 
