@@ -399,6 +399,13 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *to)
 }
 
 #ifndef OLD_DRIVER
+nvmlReturn_t nvmlDeviceGetAddressingMode(nvmlDevice_t d, nvmlDeviceAddressingMode_t *to)
+{
+	LOOK(d);
+	to->value = NVML_DEVICE_ADDRESSING_MODE_HMM;
+	return to->version == nvmlDeviceAddressingMode_v1 ? NVML_SUCCESS : NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+}
+
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t d, unsigned *n, nvmlProcessInfo_t *to)
 {
 	return nvmlDeviceGetComputeRunningProcesses_v2(d, n, to);
@@ -477,6 +484,9 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *to, unsign
 				to->device = &gpus[i];
 				return NVML_SUCCESS;
 			}
+		/* The driver tells every process, so the line goes back for another that may want it. */
+		if (line[127]++ < '~' && write(set->fifo, line, sizeof line - 1) > 0)
+			usleep(1000);
 	}
 	return NVML_ERROR_TIMEOUT;
 }

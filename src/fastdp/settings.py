@@ -23,7 +23,7 @@ REGISTRATIONS = ("kubelet", "watcher")
 MEANS = ("limit", "evict", "compute")
 BYPATH_MODES = ("single", "all", "links", "none")
 CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature", "extra", "cordon")
-NVIDIA_CHECKS = ("xid", "recovery", "ecc", "fabric", "nvml")
+NVIDIA_CHECKS = ("xid", "recovery", "ecc", "remap", "fabric", "nvml")
 
 # The names of the vendors' own DRA drivers. AMD's NPUs have the vendor ID of its CPUs.
 _DRIVERS: Mapping[int | None, str] = {

@@ -119,6 +119,7 @@ def test_nvidias_name_has_the_keys_of_nvidias_driver(node, api, nvidia):
     common = {
         "productName": "NVIDIA H100 80GB HBM3",
         "brand": "Nvidia",
+        "addressingMode": "HMM",
         "architecture": "Hopper",
         "cudaComputeCapability": "v9.0.0",
         "driverVersion": "v580.159.4",

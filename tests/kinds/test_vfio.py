@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fastdp import Node
+from fastdp.testing.client import Client
 
 from harness import I915, REPO, Queried, healthy, listed, refusal, run, until
 from nvidia_node import injected
@@ -250,3 +251,16 @@ def test_under_dra_a_vm_finds_its_device(node, api, annotation, folder):
     )
     driver.unprepare(claim)
     assert not list(node.tree.root.glob("cdi/*"))
+
+
+def test_a_vm_does_not_depend_on_the_card_whose_audio_id_it_got(node, pod_resources):
+    for bus in 3, 4:
+        node.tree.bind_pci(f"0000:0{bus}:00.0", group=bus)
+        node.tree.bind_pci(f"0000:0{bus}:00.1", group=bus, **HDMI)
+    pod_resources.hold("vm", "a.io/audio", AUDIO)
+    daemon = node.start(*config(node, more="{name: a.io/audio, vfio: {device_ids: 22ba}}"))
+    until(lambda: "team/vm" in run("status", *node.flags()).stdout)
+    node.tree.bind_pci(GPU, "nvidia"), node.tree.bind_pci(AUDIO, "snd_hda_intel")
+    daemon.wait_for_log(f"skipping {AUDIO}")
+    node.kubelet.wait_for("a.io/audio", healthy(AUDIO, "0000:04:00.1"))
+    Client(next(each for each in node.sockets() if "audio" in each.name)).pre_start([AUDIO])

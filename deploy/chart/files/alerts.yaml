@@ -37,7 +37,7 @@ groups:
       - alert: GpuHadFault
         expr: |-
           time() - max by (node, resource, device, address, check) (
-            max_over_time(fastdp_device_last_fault_timestamp_seconds{check=~"xid|recovery|ecc|reset|aer|bus"}[1h])
+            max_over_time(fastdp_device_last_fault_timestamp_seconds{check=~"xid|recovery|ecc|remap|reset|aer|bus"}[1h])
           ) < 3600
           unless on (node, resource, device, check) fastdp_device_fault
         labels: {severity: warning}

@@ -2,10 +2,14 @@
 that depends on either starts by moving them. */}}
 {{- define "fastdp.nvidia.adopt" -}}
 {{- $config := ternary .Values.config dict (kindIs "map" .Values.config) }}
-{{- if and (or (hasKey $config "map") (hasKey $config "name")) (not .Values.nvidia.config) }}
-{{- $_ := set .Values.nvidia "config" $config }}
+{{- $theirs := pick $config "map" "name" "default" "fallbackStrategies" }}
+{{- if $theirs }}
+{{- if .Values.nvidia.config }}
+{{- fail (printf "config.%s: put it under nvidia.config, which is set too" (keys $theirs | sortAlpha | first)) }}
+{{- end }}
+{{- $_ := set .Values.nvidia "config" $theirs }}
 {{- $_ := set .Values.nvidia "enabled" true }}
-{{- $_ := unset .Values "config" }}
+{{- $_ := set .Values "config" (omit $config "map" "name" "default" "fallbackStrategies") }}
 {{- end }}
 {{- end }}
 

@@ -81,6 +81,9 @@
 {{- if or $security.runAsNonRoot $security.runAsUser }}
 {{- fail "securityContext: fastdp must run as root, since the kubelet's sockets belong to root" }}
 {{- end }}
+{{- if and (include "fastdp.nvidia.hostAccess" .) (or (eq (toString $security.allowPrivilegeEscalation) "false") (eq (toString $security.privileged) "false")) }}
+{{- fail "securityContext: NVML needs a privileged pod, unless nvidia.hostAccess is false" }}
+{{- end }}
 {{- $limit := toString ((.Values.resources).limits).memory }}
 {{- if regexMatch "^[0-9.e+]+([kKMG]i?|m)?$" $limit }}
 {{- $unit := regexFind "[kKMGm]" $limit }}

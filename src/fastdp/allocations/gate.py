@@ -96,6 +96,8 @@ class Gate:
             for held in holders:
                 if reason := replay.objection(held, snapshot):
                     self._counters.count(plugin, "refusal", "other")
+                    if held[0].terms.kind in snapshot.failed:
+                        raise Refused("other", "its GPU's driver does not answer")
                     raise Refused("other", f"{reason}; delete the pod to get a new allocation")
             if holders:
                 self._on_start(found := [each for held in holders for each in held])

@@ -143,7 +143,11 @@ def _stranded(snapshot: Snapshot, boot_id: str) -> defaultdict[str, set[str]]:
             by_holder[each.holder.key].append(each)
     for held in by_holder.values():
         is_faulty = any(is_lost(snapshot.faults.get(each.terms.key, ())) for each in held)
-        if not is_faulty and replay.objection(held, snapshot):
+        if (
+            not is_faulty
+            and held[0].terms.kind not in snapshot.failed
+            and replay.objection(held, snapshot)
+        ):
             found[held[0].terms.plugin].update(held[0].holder.ids)
     return found
 
@@ -166,6 +170,8 @@ def _kept_under(allocation: Allocation, snapshot: Snapshot, existing: Set[str]) 
     reached = {placement.by_node[node].key for node in terms.nodes & placement.by_node.keys()}
     if keys := reached or _blocked_by(allocation, placement):
         return min(keys)
+    if terms.kind in snapshot.failed:
+        return terms.key
     if any(kind.is_hardware and kind.name == terms.kind for kind, _ in placement.found):
         return None
     # No scan covers it now. Either the config has dropped it, or it is gone.

@@ -113,7 +113,9 @@ def _describe(state: Record) -> str:
         parts.append(table([("EVICTED", "DEVICE", "OVER", "AT"), *evictions]))
     if any(device["shares_in_use"] is None for device in devices):
         parts.append("Who holds what is unknown: the kubelet's pod resources API has not answered.")
-    return "\n\n".join([*parts, graph.draw(devices).rstrip()] if devices else parts)
+    if any(device["address"] for device in devices):
+        parts.append(graph.draw(devices).rstrip())
+    return "\n\n".join(parts)
 
 
 def _problems(state: Record) -> Iterator[str]:
@@ -131,12 +133,17 @@ def _problems(state: Record) -> Iterator[str]:
 
 def _device(device: Record) -> tuple[object, ...]:
     in_use = "?" if device["shares_in_use"] is None else f"{device['shares_in_use']:g}"
-    faults = "; ".join(f"{fault['reason']} (since {fault['since']})" for fault in device["faults"])
+    faults = "; ".join(map(_fault, device["faults"]))
     return (
         *(device[key] for key in ("name", "address", "model", "resource")),
         f"{in_use}/{device['shares']}",
         f"Unhealthy: {faults}" if faults else "Withheld" if device.get("withheld") else "Healthy",
     )
+
+
+def _fault(fault: Record) -> str:
+    cure = f", cure: {fault['cure']}" if fault.get("cure") else ""
+    return f"{fault['reason']} (since {fault['since']}{cure})"
 
 
 def _claim(device: Record, claim: Record) -> tuple[object, ...]:

@@ -7,10 +7,19 @@ from dataclasses import replace
 
 from fastdp.config import file
 from fastdp.host.files import list_folder
+from fastdp.model import Error
 from fastdp.parsing import document
 from fastdp.settings import Config, Resource
 
 _SAVE_TIME = 0.1  # Seconds that an editor may leave a file empty while it writes it.
+
+
+class OnlyOthers(Error):
+    """The files are valid, but none of NVIDIA's is for this node."""
+
+    def __init__(self, message: str, others: tuple[Resource, ...]) -> None:
+        super().__init__(message)
+        self.others = others
 
 
 def read(config: Config) -> dict[str, str]:
@@ -50,16 +59,22 @@ def resources(
         return found
     from fastdp.kinds.nvidia import configfile, named
 
+    config_name = ""
     if path not in texts:
+        others = tuple(each for each in found if each.kind != "nvidia")
         names = [os.path.basename(each) for each in texts if os.path.dirname(each) == path]
-        if (name := named.choose(path, names, matches)) is None:
-            return tuple(each for each in found if each.kind != "nvidia")
-        path = f"{path}/{name}"
+        try:
+            name = named.choose(path, names, matches)
+        except named.UnknownName as error:
+            raise OnlyOthers(str(error), others) from None
+        if name is None:
+            return others
+        path, config_name = f"{path}/{name}", name or "none, so the defaults apply"
     options, warnings = configfile.parse(texts.get(path, ""), path, config.nvidia.flags)
     return tuple(
         replace(
             each,
-            source=each.source._replace(options=options),
+            source=each.source._replace(options=options._replace(config_name=config_name)),
             warnings=(*each.warnings, *warnings),
         )
         if each.kind == "nvidia"

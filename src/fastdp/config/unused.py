@@ -14,7 +14,7 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
 
     evicts, command = "evict" in config.enforce.means, next(iter(given.words), None)
     uses_plugins = not config.dra or bool(config.file or given.device)
-    uses_api = config.cluster.is_used or config.dra or config.enforce.means or config.file
+    uses_api = config.cluster.is_used or config.dra or config.enforce.means or config.files
     serves_amd = config.file or any(each.name == AMD_RESOURCE for each in config.resources)
     conditions = {  # For each group of flags: whether they count, and why not.
         "temp-limit gpu-temp-limit memory-temp-limit": (

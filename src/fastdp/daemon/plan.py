@@ -68,6 +68,7 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
         withheld=withheld,
         knows_pods=not reading.pods_problem,
         pending=frozenset(scan.kind.name for scan in observed.scans if scan.is_pending),
+        failed=frozenset(scan.kind.name for scan in observed.scans if scan.has_failed),
     ).with_causes(_causes(observed, placement, earlier.causes.get("device", {})))
     return _with_plugins(snapshot, observed, earlier)
 

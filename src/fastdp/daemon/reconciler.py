@@ -80,12 +80,10 @@ class Reconciler:
     def set_faults(self, origin: str, faults: Faults) -> None:
         with self._lock:
             causes = {**self._observed.causes, origin: faults}
-            if origin == "health":
+            if origin == "health" and all(f.loses_work for each in faults.values() for f in each):
                 self._observed = self._observed._replace(causes=causes)
                 self._publish_faults(origin, faults)
-                if not all(each.loses_work for found in faults.values() for each in found):
-                    self._note()  # Sparing the holders needs a plan.
-            elif causes != self._observed.causes:  # A cordon needs a plan, to spare the holders.
+            elif causes != self._observed.causes:  # It needs a plan, to spare the holders.
                 self._note(causes=causes)
 
     def condemn(self, key: str, add_fault: Callable[[], None]) -> None:
@@ -193,8 +191,11 @@ class Source:
         self.lose = partial(reconciler.lose, self)  # A method would add to the latency.
         self.amend, self.condemn = faults.amend, faults.condemn
 
-    def report(self, units: Sequence[Unit], readings: Mapping[str, Readings] = {}) -> float:
+    def report(
+        self, units: Sequence[Unit], readings: Mapping[str, Readings] = {}, *, failed: bool = False
+    ) -> float:
         earlier, scan = self.scan, self.scan.finding(units, now := time.time())
+        scan = scan._replace(has_failed=True) if failed else scan
         if scan.kind.is_hardware:  # This comes first, so a new unit is listed with its faults.
             self._faults.track(scan)
             for unit in (unit for unit in units if unit.key in readings):
@@ -211,7 +212,9 @@ class Source:
     def unlist(self, key: str) -> None:
         if key in (scan := self.scan).lost:
             units = tuple(unit for unit in scan.units if unit.key != key)
-            self.scan = Scan(scan.kind, units, {k: f for k, f in scan.lost.items() if k != key})
+            self.scan = scan._replace(
+                units=units, lost={k: f for k, f in scan.lost.items() if k != key}
+            )
 
     def mark_lost(self, key: str, reason: str) -> None:
         self.scan = self.scan.losing(key, reason)

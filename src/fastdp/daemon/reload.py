@@ -49,8 +49,11 @@ class Reloader:
             inputs = self._read()
             self._apply(inputs, self._resolve(inputs))
             self._refusals.recall(inputs)  # They are valid now, so the next refresh removes it.
-        except Error:
+        except Error as error:
             last_good = self._refusals.recall(self._tried) if self._tried else None
+            if not last_good and isinstance(error, load.OnlyOthers):
+                self._apply(inputs, error.others)  # The first refresh then says what is wrong.
+                return
             if not last_good or not self._has_our_files(last_good):
                 raise
             log.warning("the config was refused before this start: serving the last good one")

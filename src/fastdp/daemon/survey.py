@@ -9,6 +9,7 @@ from fastdp.daemon.sources import Kinds
 from fastdp.inventory.placement import Found
 from fastdp.inventory.scan import Scan
 from fastdp.inventory.snapshot import Snapshot
+from fastdp.runtime.logs import WarnOnce
 from fastdp.settings import Config, Resource
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,9 @@ def survey(config: Config) -> Snapshot:
     if config.files:
         from fastdp.config import load
 
-        resources = load.resources(load.read(config), config, partial(_matches, config))
+        resources = load.resources(
+            load.read(config), config, partial(_matches, config, WarnOnce(log))
+        )
     # Cards are shown even if no resource asks for any, since that is what people look for first.
     batches = Kinds(config).batches(resources, also=["drm"])
     return try_out([(kind, kind.scan(batch)) for kind, batch in batches], resources)
@@ -31,11 +34,11 @@ def try_out(found: Found, resources: Sequence[Resource]) -> Snapshot:
     return plan(Observed(resources, [Scan(kind, tuple(units)) for kind, units in found]))
 
 
-def _matches(config: Config, selector: Mapping[str, str]) -> bool:
+def _matches(config: Config, unseen: WarnOnce, selector: Mapping[str, str]) -> bool:
     """Goes by the labels that a daemon on this node last saw."""
     from fastdp.cluster.node import stored_labels
     from fastdp.config import load
 
     if (labels := stored_labels(config.state_dir)) is None:
-        log.warning("no daemon has seen this node's labels, so %s counts as unmet", dict(selector))
+        unseen.warn("no daemon has seen this node's labels, so it counts as having none")
     return bool(load.matches(labels, selector))

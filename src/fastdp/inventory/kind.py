@@ -88,10 +88,13 @@ class Reporter(Protocol):
     is_alone: bool
     """No other kind's devices would wait for a slow first report."""
 
-    def report(self, units: Sequence[Unit], readings: Mapping[str, Readings] = ...) -> float:
+    def report(
+        self, units: Sequence[Unit], readings: Mapping[str, Readings] = ..., *, failed: bool = ...
+    ) -> float:
         """Takes every unit that exists now. Returns the seconds within which to report again.
 
-        `readings` are by key. No list shows a new unit without them.
+        `readings` are by key. No list shows a new unit without them. `failed` says that
+        the driver does not answer, so a unit that is left out may still exist.
         """
 
     def lose(self, key: str, reason: str) -> None:

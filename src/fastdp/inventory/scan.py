@@ -19,6 +19,7 @@ class Scan(NamedTuple):
     units: tuple[Unit, ...] = ()
     lost: Faults = NO_FAULTS  # By key.
     is_pending: bool = False  # The first report is yet to come.
+    has_failed: bool = False  # Its driver does not answer, so there may be more units.
 
     @property
     def next_expiry(self) -> float:

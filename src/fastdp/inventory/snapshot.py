@@ -63,6 +63,8 @@ class Snapshot(NamedTuple):
     """Whether the kubelet named its pods when last asked."""
     pending: frozenset[str] = frozenset()
     """The kinds whose first report is yet to come."""
+    failed: frozenset[str] = frozenset()
+    """The kinds that cannot tell which units exist."""
     caused_at: float = math.inf
     """When the event behind it was received."""
 

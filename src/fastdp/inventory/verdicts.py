@@ -40,14 +40,16 @@ Readings = dict[str, Finding | str | None]
 def on_reading(
     old: Verdicts, check: str, found: Finding | str | None, now: Moment, hold_down: float
 ) -> Verdicts:
-    """A fault keeps its first reason for as long as the same follows from it.
+    """A fault keeps its first reason for as long as the same or less follows from it.
 
     It clears once readings have been good for the hold-down.
     """
     held = old.get(check)
     if found:
         reason, cure, loses_work = Finding(found) if isinstance(found, str) else found
-        if held and (held.fault.cure, held.fault.loses_work) == (cure, loses_work):
+        is_same = held and (held.fault.cure, held.fault.loses_work) == (cure, loses_work)
+        is_milder = held and held.until == math.inf and held.fault.loses_work > loses_work
+        if held and (is_same or is_milder):
             return {**old, check: Verdict(held.fault)}
         fault = Fault(check, reason, now.unix, cure=cure, loses_work=loses_work)
         return {**old, check: Verdict(fault)}

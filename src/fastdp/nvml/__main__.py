@@ -41,7 +41,8 @@ class Server:
         try:
             nvml.nvmlInit()
         except nvml.NVMLError_LibRmVersionMismatch:
-            raise Failure(f"{LIBRARY} and NVIDIA's kernel module have different versions") from None
+            problem = f"{LIBRARY} and NVIDIA's kernel module have different versions"
+            raise Failure(f"{problem}: reload the module, or reboot") from None
         except nvml.NVMLError as error:
             raise Failure(f"cannot use NVML: {error}{_lack_of_rights()}") from None
         self._events = Events(int(sys.argv[1]))

@@ -24,7 +24,7 @@ from fastdp.nvml.records import Failure
 import claims
 from harness import REPO
 from nvidia_node import GPU, SERVE, Nvidia, library
-from rendering import render
+from rendering import render, render_all
 
 PACKAGES = REPO / "build/nvidia"
 CURRENT = "usr/lib/x86_64-linux-gnu/nvidia/current"
@@ -184,7 +184,7 @@ def test_named_configs_an_xid_and_the_reset(cluster, install_driver):
     driver.change(gpu, recovery=1)
     cluster.until(lambda: health() == ["Unhealthy"])
     cluster.wait_for(0, capacity=2, resource=GPU)
-    cluster.until(lambda: "could not be contained; the driver has asked" in cluster.plugin_log())
+    cluster.until(lambda: "could not be contained (the driver wanted" in cluster.plugin_log())
 
     cluster.in_plugin("fastdp", "pause")
     driver.change(gpu, recovery=0)
@@ -201,6 +201,15 @@ def test_no_capability_takes_the_place_of_privileged(cluster, install_driver):
     everything = {"capabilities": {"add": ["ALL"]}, "allowPrivilegeEscalation": True}
     cluster.install(auto=True, nvidia=nvidia, securityContext=everything)
     cluster.until(lambda: "the pod must be privileged or have NVIDIA's" in cluster.plugin_log())
+
+
+def test_a_pod_that_cannot_see_the_node_leaves_the_work_to_nvidias_runtime(cluster, install_driver):
+    """The privilege stands in for that runtime, which would let fastdp open the GPUs."""
+    gpu = install_driver(root := "/run/nvidia/driver").plug()
+    cluster.install(nvidia=ON | {"hostAccess": False, "driverRoot": root}, privileged=True)
+    cluster.wait_for(1, resource=GPU)
+    cluster.run_pod("pod", {GPU: 1})
+    assert cluster.sh("pod", "echo $NVIDIA_VISIBLE_DEVICES /dev/nv*") == f"{gpu.uuid} /dev/nv*"
 
 
 def test_claims_for_the_vendors_drivers_select_slices_and_partitions(cluster, install_driver):
@@ -247,6 +256,15 @@ def test_the_values_of_nvidias_chart_become_its_variables():
         "PASS_DEVICE_SPECS": "true",
         "FAIL_ON_INIT_ERROR": "false",
     }
+
+
+def test_named_configs_go_with_a_config_of_fastdps_own():
+    own = {"resources": [{"name": GPU, "nvidia": {"exclude": ["0"]}}]}
+    objects = render_all(config=own | {"map": {"default": "version: v1"}})
+    files = [list(each["data"]) for each in objects if each["kind"] == "ConfigMap"]
+    assert sorted(files) == [["config.yaml"], ["default"]]
+    with pytest.raises(AssertionError, match="NVML needs a privileged pod"):
+        render(nvidia=ON, securityContext={"allowPrivilegeEscalation": False})
 
 
 def symbols(name):

@@ -179,7 +179,14 @@ def test_nvidia_modprobe_makes_the_nodes_that_nothing_has_used_yet(node, host, d
     assert run("list", *node.flags(), *SERVE, "--host-root", host, env=env).returncode == 0
     assert not gpu.node.exists()
     assert not (node.tree.root / "cdi").exists()
-    serve(node, [gpu], "--host-root", host, env=env)
+    daemon = serve(node, [gpu], "--host-root", host, env=env)
+    assert run("pause", *node.flags()).returncode == 0
+    daemon.wait_for_log("paused by `fastdp pause`\n", 2)
+    (driver.dev / "nvidia-uvm").unlink()  # The module is being unloaded.
+    assert run("status", *node.flags()).returncode == 0
+    assert not (driver.dev / "nvidia-uvm").exists()
+    assert run("resume", *node.flags()).returncode == 0
+    only(node, gpu)
 
 
 def test_an_edit_can_move_the_driver(node, host, driver):
@@ -249,12 +256,15 @@ def test_wsl2(node, host, flags):
         put(host, path)
     for name in "libcuda.so.1", "libdxcore.so", "nvidia-smi":
         put(host, f"/usr/lib/wsl/lib/{name}")
-    node.touch("/dev/dxg"), node.start(*flags, "--host-root", host)
+    node.touch("/dev/dxg"), node.start(*flags, "--host-root", host, "--health-hold-down=0")
     node.kubelet.wait_for(GPU, healthy("all"))
     got = given(node, "all")
     assert (list(got.nodes), got.mounts[store]) == (["dxg"], store)
     assert got.mounts[f"{DEBIANS}/libdxcore.so"] == "/usr/lib/wsl/lib/libdxcore.so"
     assert not any("iigd" in path for path in got.mounts)
+    for verb, left in ("pause", []), ("resume", ["all"]):
+        assert run(verb, *node.flags()).returncode == 0
+        node.kubelet.wait_for(GPU, healthy(*left))
 
 
 def test_wsl2_with_another_vendors_gpu(node, host):
@@ -292,3 +302,44 @@ def test_a_slice_whose_nodes_are_unknown_is_held_back(node, host, driver):
     (node.tree.root / "proc/driver/nvidia-caps/mig-minors").unlink()
     listing = node.listing(*SERVE, "--host-root", host, "--mig-strategy=mixed")
     assert "does not name its nodes" in listing["nvidia1-gi1-ci0"]["skipped"]
+
+
+def test_nvidias_sample_config_gives_a_working_pod(node, host):
+    driver = Nvidia(node.tree, host / "run/nvidia/driver")
+    config = node.configure("flags: {nvidiaDriverRoot: /, plugin: {deviceListStrategy: envvar}}")
+    serve(node, [gpu := driver.plug()], "--host-root", host, "--config-file", config)
+    assert "nvidia1" in given(node, gpu.uuid).nodes
+
+
+def test_the_variable_alone_needs_no_spec_but_a_runtime(node, host, driver):
+    node.touch("/cdi")
+    daemon = serve(
+        node, [gpu := driver.plug()], "--host-root", host, "--device-list-strategy=envvar"
+    )
+    assert node.kubelet.allocate(GPU, [gpu.uuid]).env == {VISIBLE: gpu.uuid}
+    daemon.wait_for_log("needs NVIDIA's runtime, which this node seems to lack")
+
+
+def test_trouble_with_the_toolkit_hides_no_fault(node, host, driver):
+    gpus = [driver.plug(), driver.plug()]
+    hook = put(host, "/usr/bin/nvidia-cdi-hook")  # It is empty while it is being copied.
+    daemon = serve(node, gpus, "--host-root", host)
+    hook.unlink(), hook.mkdir()
+    daemon.wait_for_log("cannot look at NVIDIA's driver")
+    driver.change(gpus[0], state="lost")
+    only(node, gpus[1])
+
+
+@pytest.mark.parametrize("what", ["", "usr/lib64/libnvidia-ml.so.1"], ids=["folder", "library"])
+def test_a_driver_that_goes_pauses_its_gpus_and_loses_no_work(node, host, what):
+    driver = Nvidia(node.tree, host / "run/nvidia/driver")
+    driver.dev = driver.root / "dev"
+    gpu = driver.plug()
+    daemon = Queried(node, *SERVE, "--host-root", host)
+    (driver.root / what).rename(host / "aside")
+    daemon.daemon.wait_for_log("libnvidia-ml.so.1 has gone")
+    (faults,) = until(lambda: [each["faults"] for each in daemon.json("devices") if each["faults"]])
+    assert [(each["check"], each["loses_work"]) for each in faults] == [("nvml", False)]
+    (host / "aside").rename(driver.root / what)
+    only(node, gpu)
+    assert "nvidia1" in given(node, gpu.uuid).nodes

@@ -190,6 +190,20 @@ def test_only_nvidias_gpus_wait_for_the_nodes_labels(node, gpu, api):
     assert not node.kubelet.lists(GPU)
 
 
+def test_a_label_that_names_no_config_stops_only_nvidias_gpus(node, gpu, api):
+    node.tree.plug(), api.edit_node(labels={LABEL: "typo"})
+    flags = "--auto", *api.flags, *config_map(node, a=shared(2), b="")
+    for _ in range(2):
+        daemon = node.start(*flags)
+        daemon.wait_for_log("names none of the configs"), daemon.wait_for_log("is listening")
+        assert (node.kubelet.wait_for(I915).healthy, node.kubelet.lists(GPU)) == (["card0-0"], [])
+        daemon.stop()
+    daemon = node.start(*flags)
+    api.edit_node(labels={LABEL: "a"})
+    wait_for_ids(node, 2)
+    daemon.wait_for_log("NVIDIA's config is a")
+
+
 def test_check_reads_every_named_config(node):
     assert run("check", *SERVE, *config_map(node, a=shared(2), b="")).returncode == 0
     assert (

@@ -5,8 +5,10 @@ import signal
 
 import pytest
 
+from fastdp.testing import Refused
+
 from fakes import published
-from harness import Queried, healthy, listed, released, run, until
+from harness import I915, Queried, healthy, listed, released, run, until
 from nvidia_node import GPU, SERVE, only, serve
 from pods import PodKubelet
 
@@ -165,7 +167,7 @@ def test_an_xid_ends_with_the_reset_that_the_driver_asked_for(node, nvidia, gpus
     daemon = serve(node, gpus)
     nvidia.xid(gpus[0], 95)
     nvidia.change(gpus[0], recovery=1)
-    until(lambda: saved(node) and "asked for a reset" in saved(node)[0].read_text())
+    until(lambda: saved(node) and "wanted a reset" in saved(node)[0].read_text())
     if while_down:
         daemon.stop(), node.kubelet.restart()
     nvidia.change(gpus[0], recovery=0)
@@ -258,6 +260,19 @@ class TestWithPods:
         node.kubelet.restart()
         only(node, gpus[0])
         assert node.kubelet.settle() == []
+        assert all(gpus[0].uuid in each.healthy for each in node.kubelet.lists(GPU))
+
+    def test_a_pod_outlives_a_restart_while_nvml_is_down(self, node, nvidia, gpus):
+        node.tree.plug()
+        daemon = serve(node, gpus, "--resource", I915)
+        node.kubelet.run("job", GPU, gpus[0].uuid)
+        until(lambda: "job" in run("status", *node.flags()).stdout)
+        nvidia.load("590.44"), daemon.stop(), node.kubelet.restart()
+        node.start(*SERVE, "--resource", I915).wait_for_log("have different versions")
+        only(node, gpus[0])
+        assert node.kubelet.settle() == []
+        with pytest.raises(Refused, match="its GPU's driver does not answer"):
+            node.kubelet.start_container("job")
 
 
 @pytest.mark.parametrize(
@@ -275,7 +290,7 @@ def test_memory_errors_from_before_the_start(
     nvidia.say(gpus[0], "chip", chip), nvidia.say(gpus[0], "ecc", ecc)
     daemon = serve(node, gpus[bool(fault) :])
     assert len(node.kubelet.lists(GPU)) == 1
-    assert faults(node, gpus[0]).get("ecc") == fault
+    assert faults(node, gpus[0]).get("remap" if ecc.endswith("1") else "ecc") == fault
     if warning:
         daemon.wait_for_log(f"nvidia1 (0000:3b:00.0) stays in service, but {warning}")
     nvidia.say(gpus[0], "ecc", "0 0 0")
@@ -299,3 +314,27 @@ def test_a_gpu_waits_for_its_fabric(node, nvidia, gpus, fabric, reason):
     node.kubelet.wait_for(GPU, listed({gpus[0].uuid: False, gpus[1].uuid: True}))
     nvidia.say(gpus[0], "fabric", "0 3 0 298 0")
     only(node, *gpus)
+
+
+def test_slices_do_not_hide_a_failed_remap(node, nvidia, gpus):
+    nvidia.say(gpus[0], "ecc", "1 0 1")
+    daemon = serve(node, gpus[1:], "--health-hold-down=0", "--mig-strategy=mixed")
+    (piece,) = nvidia.divide(gpus[0], "1g.10gb")
+    after_a_look(daemon, nvidia, gpus[1])
+    assert node.kubelet.wait_for("nvidia.com/mig-1g.10gb").health == {piece: False}
+
+
+def test_a_disabled_check_sends_nothing(node, nvidia, gpus):
+    daemon = serve(node, gpus, "--disable-checks=xid", "-v=1")
+    nvidia.xid(gpus[0], 79)
+    daemon.wait_for_log("XID 79 leaves")
+    assert len(node.kubelet.lists(GPU)) == 1
+
+
+def test_a_pause_does_not_make_a_lost_gpu_look_better(node, nvidia, gpus):
+    serve(node, gpus)
+    nvidia.change(gpus[0], state="lost")
+    only(node, gpus[1])
+    assert run("pause", *node.flags()).returncode == 0
+    assert [faults(node, gpu)["nvml"] for gpu in gpus] == [(True, "reboot"), (False, None)]
+    assert ", cure: reboot)" in run("status", *node.flags()).stdout

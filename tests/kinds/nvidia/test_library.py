@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from harness import I915, Queried, fetch, free_port, healthy, refusal, run, until
+from harness import I915, Queried, fetch, free_port, healthy, listed, refusal, run, until
 from nvidia_node import GPU, SERVE, VERSION, injected, only, serve
 
 
@@ -45,7 +45,8 @@ def test_a_missing_library_or_driver_gets_one_line(node, nvidia):
     nvidia.load(None)
     assert refusal(*node.flags(), *SERVE) == "fastdp: cannot use NVML: Driver Not Loaded"
     (nvidia.folder / "libnvidia-ml.so.1").write_text("not a library")
-    assert "cannot load libnvidia-ml.so.1" in refusal(*node.flags(), *SERVE)
+    line = refusal(*node.flags(), *SERVE, "--nvidia-driver-root=/opt/typo")
+    assert "cannot load libnvidia-ml.so.1: it is not below /opt/typo" in line
 
 
 def test_a_lost_gpu_does_not_stop_the_polls_of_the_others(node, nvidia, gpus):
@@ -171,6 +172,7 @@ def test_an_upgrade_pauses_only_nvidias_gpus_and_renews_the_spec(node, nvidia, g
     steps.pop(first == "module")()
     only(node)
     daemon.wait_for_log("have different versions")
+    node.kubelet.wait_for(GPU, listed({gpu.uuid: False for gpu in gpus}))
     until(lambda: not old.is_running())  # Otherwise the old module could not be unloaded.
     steps.pop()()
     only(node, *gpus)
@@ -187,7 +189,7 @@ def test_it_lets_go_of_the_driver_for_a_reset(node, nvidia, gpus):
     daemon = serve(node, gpus, "--health-period=10m", "--health-hold-down=0")
     assert command("resume") == (1, "fastdp: nothing is paused\n")
     nvidia.change(gpus[0], recovery=1), nvidia.xid(gpus[0], 95)
-    daemon.wait_for_log("asked for a reset")
+    daemon.wait_for_log("wanted a reset")
     assert command("pause")[0] == 0
     assert not holders(daemon)
     only(node)
@@ -218,3 +220,21 @@ def test_the_librarys_process_ends_with_the_daemon(node, nvidia, gpus, number):
             return True
 
     assert until(has_ended)
+
+
+def test_a_slow_start_is_no_failure(node, nvidia, gpus):
+    nvidia.load(f"{VERSION} hung")
+    node.start(*SERVE).wait_for_log("NVML does not answer")
+    nvidia.load(VERSION)
+    only(node, *gpus)
+
+
+def test_a_gpu_that_hangs_is_still_heard_when_its_process_is_replaced(node, nvidia, gpus):
+    daemon = serve(node, gpus)
+    nvidia.change(gpus[0], state="hung")
+    only(node, gpus[1], late := nvidia.plug())
+    nvidia.xid(gpus[0], 119)
+    daemon.wait_for_log("XID 119")
+    nvidia.change(gpus[0], state="ok")
+    until(lambda: len(holders(daemon)) == 1)
+    only(node, gpus[1], late)

@@ -8,6 +8,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from functools import partial
+from time import monotonic
 
 from fastdp.allocations import cdi
 from fastdp.host import is_the_nodes
@@ -29,6 +30,7 @@ _FEATURES = {
 }
 _CHANNELS = "nvidia-caps-imex-channels"
 _NEEDED = ("nvidiactl", "nvidia-uvm")
+_RETRY = 60.0  # Seconds.
 _STATIC_SPECS = "/etc/cdi"
 # A runtime that knows CDI then keeps NVIDIA's from adding the GPUs again. Any other sees the reply.
 _ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
@@ -71,18 +73,22 @@ class Provider:
 
     def __init__(self, config: Config, spec: Spec | None) -> None:
         self._host, self._directory, self._spec = config.host, config.specs.directory, spec
-        self._asked_for: set[str] = set()
+        self._retry_at: dict[str, float] = {}  # For each node that could not be made.
 
-    def provide(self, cards: Sequence[Card], root: Root, options: Options) -> Access:
+    def provide(
+        self, cards: Sequence[Card], root: Root, options: Options, *, works: bool
+    ) -> Access:
+        """Unless the driver `works`, someone may be unloading it, and we must load no module."""
         access = Access(*roots.dev_folder(self._host, options, root))
         node, found = roots.node_root(self._host, root), self._files(cards, root, access)
         has_spec = bool(found and root.is_visible and is_the_nodes(self._directory))
-        if has_spec and self._spec:
+        if has_spec and works and self._spec:
             self._make_nodes(cards, root, access)
         access = access._replace(
             control_nodes=tuple(self._nodes(access, *CONTROL_NODES)),
             features=dict(self._features(root, access)),
             has_spec=has_spec,
+            has_runtime=files.has_runtime(node),
         )
         text = None
         if found and has_spec:
@@ -146,9 +152,10 @@ class Provider:
                 gi = f"/proc/driver/nvidia/capabilities/gpu{minor}/mig/gi{piece.gpu_instance}"
                 paths = f"{gi}/access", f"{gi}/ci{piece.compute_instance}/access"
                 wanted |= {n: ["-f", p] for n, p in zip(card.nodes(piece)[1:], paths, strict=False)}
-        asked, self._asked_for = self._asked_for, set(_missing(access, *wanted))
+        self._retry_at = {name: self._retry_at.get(name, 0) for name in _missing(access, *wanted)}
         tool = cards[0].gpu.address and root.resolve("/usr/bin/nvidia-modprobe")
-        for name in sorted(self._asked_for - asked) if tool else ():
+        for name in [name for name, at in self._retry_at.items() if tool and at <= monotonic()]:
+            self._retry_at[name] = monotonic() + _RETRY
             command = [*["chroot", root.local] * bool(root.local), str(tool), *wanted[name]]
             try:
                 subprocess.run(command, check=True, timeout=10, capture_output=True)

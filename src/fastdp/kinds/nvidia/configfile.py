@@ -46,6 +46,9 @@ def parse(text: str, path: str, flags: Mapping[str, str]) -> tuple[Options, list
     general.warn_of(others, "in fastdp, which does not run that part of NVIDIA's software")
     settings = _settings(general) | _settings(sections["flags.plugin"])
     settings |= _settings(sections["imex"], prefix="imex")
+    if settings.get("device_list_strategy") == {"envvar"}:
+        # NVIDIA's sample configs spell out its default. Ours has that, and works with runc too.
+        del settings["device_list_strategy"]
     given = options.given(flags)
     for name in (name for name in settings if given.get(name, settings[name]) != settings[name]):
         root.warn(f"a flag or the variable {options.variable(name)} overrides this file's setting")

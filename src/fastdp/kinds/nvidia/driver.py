@@ -14,7 +14,7 @@ from fastdp.inventory.verdicts import Finding, Readings
 from fastdp.kinds.nvidia import files, health, roots
 from fastdp.kinds.nvidia.access import Provider, Spec
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import Card, Look
+from fastdp.kinds.nvidia.records import PAUSED, Card, Look
 from fastdp.kinds.nvidia.roots import Bindings, Root
 from fastdp.kinds.nvidia.session import Session
 from fastdp.nvml.client import Nvml
@@ -41,48 +41,65 @@ class Driver:
     ) -> None:
         """Without a `spec`, it changes nothing on the node."""
         self.session = Session(on_xid, on_change)
-        self._host, self._checks, self._provider = (
-            config.host,
-            config.health,
-            Provider(config, spec),
-        )
+        self._host, self._checks = config.host, config.health
+        self._provider = Provider(config, spec)
+        self._found_under: str | None = None  # The setting by which we have seen its files.
         self._last = Look()
         self._numbers: dict[str | None, int] = {}  # By address. No entry is ever changed.
         self._warnings = defaultdict[object, WarnOnce](partial(WarnOnce, log))
 
     def look(self, options: Options) -> Look:
         """A GPU that does not answer keeps its last record, for as long as it is bound."""
+        last, look = self._last, self._last._replace(readings={}, recovery={})
         try:
             root, bound = roots.driver_root(self._host, options), roots.bindings(self._host)
-            look = self._platform(options, root, bound) or self._ask(root, bound)
+            look = self._platform(options, root, bound) or self._ask(options, root, bound)
             if options.device_discovery_strategy == "auto" and any(map(_is_tegra, look.cards)):
-                look = Look((_TEGRA,))
-            self._last = look._replace(access=self._provider.provide(look.cards, root, options))
+                look = self._fixed(_TEGRA)
+            if look.problem and look.cards == last.cards and last.cards:
+                # The driver's files are in flux, and the GPUs' own faults say so.
+                access = last.access._replace(lacks={})
+            else:
+                access = self._provider.provide(look.cards, root, options, works=not look.problem)
             self._warnings["files"].clear()
-            return self._last
         except OSError as error:  # This says nothing about the GPUs.
-            problem = f"cannot look at NVIDIA's driver: {error}"
-            self._warnings["files"].warn(problem)
-            look = self._last._replace(readings={}, recovery={})
-            return look if look.cards else look._replace(problem=problem)
+            self._warnings["files"].warn(problem := f"cannot look at NVIDIA's driver: {error}")
+            if not last.cards:
+                return Look(problem=problem)
+            known = {card.gpu.uuid for card in last.cards}  # The spec has no others.
+            look = look._replace(cards=tuple(c for c in look.cards if c.gpu.uuid in known))
+            access = last.access
+        self._last = look._replace(access=access)
+        return self._last
 
     def _platform(self, options: Options, root: Root, bound: Bindings) -> Look | None:
         strategy = options.device_discovery_strategy
         if strategy == "tegra" or (strategy == "auto" and not bound and roots.is_tegra(self._host)):
-            return Look((_TEGRA,))
+            return self._fixed(_TEGRA)
         has_dxg = not bound and os.path.exists(f"{self._host.dev}/dxg")
-        return Look((_WSL,)) if has_dxg and files.wsl_stores(root) else None
+        return self._fixed(_WSL) if has_dxg and files.wsl_stores(root) else None
 
-    def _ask(self, root: Root, bound: Bindings) -> Look:
+    def _fixed(self, card: Card) -> Look:
+        paused = Finding(PAUSED, loses_work=False) if self.session.is_paused else None
+        return Look((card,), readings={card.gpu.uuid: {"nvml": paused}})
+
+    def _ask(self, options: Options, root: Root, bound: Bindings) -> Look:
         file = (found := root.library()) and root.local + found
         try:
+            if file:
+                self._found_under = options.nvidia_driver_root
+            elif self._found_under == options.nvidia_driver_root:
+                self.session.close()
+                raise Failure(f"{LIBRARY} has gone from {roots.searched(options)}")
             # Our own loader knows best, unless the library is in another tree.
             library = file if file and root.local else LIBRARY
-            nvml = self.session.get(library, (bound, file, file and version(file)))
-            look = self._read_all(nvml, bound)
+            look = self._read_all(self.session.get(library, file and version(file), bound), bound)
         except Failure as failure:
-            look = Look(problem=_with_advice(str(failure)))
-        self.session.retire()
+            look = Look(problem=str(failure))
+            if not file and str(failure).startswith("cannot load"):
+                hint = "" if root.is_visible else ", as far as this pod can see without --host-root"
+                where = f"it is not below {roots.searched(options)}{hint}"
+                look = Look(problem=f"cannot load {LIBRARY}: {where}; see --nvidia-driver-root")
         unread = Finding(look.problem or "NVML cannot reach it", loses_work=False)
         readings, cards = dict(look.readings), {card.gpu.uuid: card for card in look.cards}
         for card in self._last.cards:
@@ -90,6 +107,8 @@ class Driver:
             failed = readings.get(str(gpu.index_now)) or (look.problem and {"nvml": unread})
             if gpu.uuid not in cards and is_bound and failed:
                 cards[gpu.uuid], readings[gpu.uuid] = card, failed
+        answered = {card.gpu.uuid for card in look.cards}
+        self.session.retire(answered, cards.keys() - answered)
         ordered = sorted(cards.values(), key=lambda card: card.gpu.index_now)
         return look._replace(cards=tuple(ordered), readings=readings)
 
@@ -164,8 +183,3 @@ class Driver:
 
 def _is_tegra(card: Card) -> bool:
     return "(nvgpu)" in card.gpu.product or "NVIDIA Thor" in card.gpu.product
-
-
-def _with_advice(problem: str) -> str:
-    advice = "; say where the driver is with --host-root or --nvidia-driver-root"
-    return problem + advice if problem.startswith("cannot load") else problem

@@ -97,6 +97,13 @@ def of_tegra(root: Root, local_dev: str, host_dev: str) -> Files:
     return Files(mounts, nodes, folders, lacks)
 
 
+def has_runtime(node: Root) -> bool | None:
+    if not node.is_visible:
+        return None
+    folders = "/usr/local/nvidia/toolkit", "/usr/bin", "/usr/local/bin"
+    return any(node.resolve(f"{folder}/nvidia-container-runtime") for folder in folders)
+
+
 def hooks(node: Root, named: str, version: str | None, folders: Iterable[str]) -> list[list[str]]:
     """The commands to run for a new container, if the node has NVIDIA's toolkit.
 
@@ -119,10 +126,8 @@ def hooks(node: Root, named: str, version: str | None, folders: Iterable[str]) -
 @lru_cache(maxsize=1)
 def _known_hooks(program: str, _version: object, *names: str) -> list[str]:
     """Before 1.18 the toolkit fails the container for a hook that it lacks. We cannot run it."""
-    import mmap
-
-    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return [name for name in names if content.find(name.encode()) >= 0]
+    content = Path(program).read_bytes()
+    return [name for name in names if name.encode() in content]
 
 
 def _libraries(root: Root, version: str) -> dict[str, str]:

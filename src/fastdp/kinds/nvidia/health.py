@@ -24,8 +24,11 @@ def readings(gpu: Gpu, state: Health, config: HealthConfig) -> Readings:
     if (action := state.recovery) is not None:
         unknown = Finding(f"the driver asks for recovery action {action}", loses_work=False)
         found["recovery"] = None if action in (0, _RECOVER_IMEX) else _RECOVERY.get(action, unknown)
-    if state.remap_failed or state.uncorrected_errors is not None:
+    if state.uncorrected_errors is not None:
         found["ecc"] = _memory(gpu, state)
+    if state.remap_failed is not None:
+        failed = Finding("a row of failed memory could not be remapped", "service")
+        found["remap"] = failed if state.remap_failed else None
     if state.fabric:
         found["fabric"] = _fabric(state.fabric)
     return found
@@ -45,7 +48,7 @@ def warnings(gpu: Gpu, state: Health) -> tuple[str, ...]:
     def each() -> Iterator[str]:
         if state.remap_pending:
             yield "it has set failed memory aside, and its next reset will replace that"
-        elif state.uncorrected_errors and not _memory(gpu, state):
+        elif state.uncorrected_errors and not (state.remap_failed or _memory(gpu, state)):
             yield "it has had an uncorrected memory error, which it contained"
         if state.recovery == _RECOVER_IMEX:
             yield "the driver asks for a recovery of the IMEX domain"
@@ -56,8 +59,6 @@ def warnings(gpu: Gpu, state: Health) -> tuple[str, ...]:
 
 
 def _memory(gpu: Gpu, state: Health) -> Finding | None:
-    if state.remap_failed:
-        return Finding("a row of failed memory could not be remapped", "service")
     # The largest chips confine such an error to the process that met it. If they could not, a new
     # driver asks for a reset. With an old one, a waiting remap is the sign that they did.
     major, minor = gpu.capability or (0, 0)

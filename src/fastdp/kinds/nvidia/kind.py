@@ -164,8 +164,13 @@ class Nvidia(
         return bool(self._tracker and self._tracker.has_driver and self._tracker.resume())
 
     def make_files(self, resource: str, units: Sequence[Unit]) -> None:
-        if self._tracker and any(unit.detail.access.has_spec for unit in units):
-            self._tracker.spec.restore()
+        tracker, members = self._tracker, [unit.detail for unit in units]
+        if tracker and any(
+            m.access.has_spec and reply.uses_cdi(tracker.options, m.access) for m in members
+        ):
+            for member in (each for each in members if each.uuid in each.access.lacks):
+                raise Error(member.access.lacks[member.uuid])
+            tracker.spec.restore()
 
     def describe(self, unit: Unit) -> Facts:
         return facts.describe(unit.detail)

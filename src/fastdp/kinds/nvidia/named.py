@@ -9,6 +9,10 @@ from fastdp.parsing import values
 LABEL = "nvidia.com/device-plugin.config"
 
 
+class UnknownName(Error):
+    pass
+
+
 def choose(
     folder: str, names: Collection[str], matches: Callable[[Mapping[str, str]], bool | None]
 ) -> str | None:
@@ -18,7 +22,10 @@ def choose(
         if (is_met := matches({LABEL: name})) is not False:
             return name if is_met else None
     if matches({LABEL: "*"}):
-        raise Error(f"the node's label {LABEL} names none of the configs in {folder}")
+        known = ", ".join(sorted(names))[:200]
+        raise UnknownName(
+            f"the node's label {LABEL} names none of the configs in {folder}: {known}"
+        )
     return fallback
 
 

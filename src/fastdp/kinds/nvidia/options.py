@@ -41,6 +41,7 @@ class Options(NamedTuple):
     imex_channel_ids: tuple[int, ...] = ()
     imex_required: bool = False
     shared_devices_allocation_policy: str = "distributed"
+    config_name: str = ""  # Which of the named configs these are.
     sharing: tuple[Sharing, ...] = ()
     fail_requests_greater_than_one: bool = False
 

@@ -8,6 +8,7 @@ from fastdp.model import Mount, Node
 from fastdp.nvml.records import Gpu, Slice
 
 CDI_KIND = "fastdp/nvidia"
+STARTING = "NVML does not answer"
 PAUSED = "paused by `fastdp pause`"
 CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 
@@ -46,6 +47,7 @@ class Access(NamedTuple):
     features: Mapping[str, tuple[Node | Mount, ...]] = {}  # Such as gds and imex-0, where present.
     has_spec: bool = False
     """We see the driver's files and the runtime's folder of specs, so we keep a spec ourselves."""
+    has_runtime: bool | None = None  # NVIDIA's. None if we cannot see the node's own files.
     lacks: Mapping[str, str] = {}  # Why that spec cannot give a GPU or slice, by its UUID.
     others_define: frozenset[str] | None = None
     """The devices in the toolkit's specs of nvidia.com/gpu. None if we cannot see all specs."""

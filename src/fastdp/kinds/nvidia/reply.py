@@ -67,8 +67,30 @@ def common(options: Options, access: Access, config: Config) -> ContainerEdits |
 
 
 def _strategies(options: Options, access: Access) -> Set[str]:
-    """By default, the reply works both with a runtime that knows CDI and with NVIDIA's."""
-    return options.device_list_strategy or {"envvar", *["cdi-cri"] * access.has_spec}
+    """By default, the reply works both with a runtime that knows CDI and with NVIDIA's.
+
+    If we cannot see the node, our spec lacks the toolkit's hooks, and its runtime does better.
+    """
+    is_whole = access.has_spec and access.has_runtime is not None
+    return options.device_list_strategy or {"envvar", *["cdi-cri"] * is_whole}
+
+
+def uses_cdi(options: Options, access: Access) -> bool:
+    return not _BY_CDI.isdisjoint(_strategies(options, access))
+
+
+def advice(options: Options, access: Access) -> str | None:
+    """Why pods may start with no GPU."""
+    if uses_cdi(options, access):
+        return None
+    if not options.device_list_strategy:
+        return (
+            "pods need NVIDIA's runtime, since fastdp cannot see the node's driver and its folder "
+            "of CDI specs: mount them and pass --host-root, or pass --device-list-strategy=envvar"
+        )
+    if access.has_runtime is False:
+        return "the device list strategy needs NVIDIA's runtime, which this node seems to lack"
+    return None
 
 
 def _objection(member: Member, name: str, options: Options) -> str | None:
@@ -76,7 +98,7 @@ def _objection(member: Member, name: str, options: Options) -> str | None:
     for number in options.imex_channel_ids if options.imex_required else ():
         if f"imex-{number}" not in access.features:
             return f"the IMEX channel {number} is required, and its node is missing"
-    if _BY_CDI.isdisjoint(_strategies(options, access)):
+    if not uses_cdi(options, access):
         return None
     if access.others_define is not None and name not in access.others_define:
         return (
@@ -92,6 +114,6 @@ def _passes_nodes(options: Options, access: Access, config: Config) -> bool:
     So does a claim that names no CDI device, since only one of its requests can set the variable.
     """
     strategies = _strategies(options, access)
-    if config.cdi or (config.dra and _BY_CDI.isdisjoint(strategies)):
+    if config.cdi or (config.dra and not uses_cdi(options, access)):
         return True
     return options.pass_device_specs and not strategies <= _BY_CDI

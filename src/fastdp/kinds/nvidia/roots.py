@@ -56,9 +56,18 @@ def driver_root(host: Host, options: Options) -> Root:
     named, mounted = options.nvidia_driver_root, options.container_driver_root
     if mounted := next(filter(os.path.isdir, (mounted, _PLUGINS_MOUNT)), ""):
         return Root(named.rstrip("/"), mounted.rstrip("/"))
-    paths = (path.rstrip("/") for path in ([named] if named else _USUAL_ROOTS))
-    roots = [Root(path, host.root + path) for path in paths]
+    roots = [Root(path.rstrip("/"), host.root + path.rstrip("/")) for path in _candidates(options)]
     return next((root for root in roots if root.library()), roots[0])
+
+
+def _candidates(options: Options) -> tuple[str, ...]:
+    """NVIDIA's sample configs spell out its default, /, whatever the node is like."""
+    named = options.nvidia_driver_root
+    return _USUAL_ROOTS if named in ("", "/") else (named,)
+
+
+def searched(options: Options) -> str:
+    return " or ".join(_candidates(options))
 
 
 def node_root(host: Host, driver: Root) -> Root:

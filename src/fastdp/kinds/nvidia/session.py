@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import wait
 from time import monotonic
 
-from fastdp.kinds.nvidia.records import PAUSED
+from fastdp.kinds.nvidia.records import PAUSED, STARTING
 from fastdp.nvml.client import TIMEOUT, Nvml
 from fastdp.nvml.records import Failure, Xid
 
@@ -27,16 +27,21 @@ class Session:
         self.current: Nvml | None = None
         self._next: Nvml | None = None  # It is starting, while the current one goes on working.
         self._made_for: object = None  # What the newest one was started for.
-        self._made: list[Nvml] = []  # Those that have not gone.
-        self._retry_at, self._is_paused, self._lock = 0.0, False, threading.Lock()
+        self._file: object = None  # The library's, as of then.
+        self._made: dict[Nvml, set[str]] = {}  # Those that have not gone, and the GPUs they hear.
+        self._retry_at, self.is_paused, self._lock = 0.0, False, threading.Lock()
 
-    def get(self, library: str, circumstances: object) -> Nvml:
+    def get(self, library: str, file: object, circumstances: object) -> Nvml:
         """Raises Failure.
 
         NVML finds GPUs only when it starts, so other `circumstances` call for a new process.
+        If the library's `file` has changed, the old process would hold up an upgrade.
         """
+        if file != self._file:
+            self._file = file
+            self.close()
         with self._lock:
-            if self._is_paused:
+            if self.is_paused:
                 raise Failure(PAUSED)
             if self.current and self.current.end:
                 log.warning("%s: starting it again", self.current.end)
@@ -50,31 +55,39 @@ class Session:
         with self._lock:
             self._take_over()
             if not self.current:
-                raise Failure(PAUSED if self._is_paused else "NVML does not answer")
+                raise Failure(PAUSED if self.is_paused else STARTING)
             return self.current
 
-    def retire(self) -> None:
-        """Ends the processes that the current one has replaced, now that it hears every XID."""
+    def retire(self, answered: Set[str], silent: Set[str]) -> None:
+        """Takes the UUIDs of the GPUs that the current process has just read, and of the others.
+
+        An earlier process stays while it alone hears the XIDs of a GPU that hangs.
+        """
         with self._lock:
-            for each in self._made:
-                if each not in (self.current, self._next):
+            if self.current:
+                self._made[self.current] |= answered
+            unheard = set(silent if self.current else ())
+            for each, heard in reversed(self._made.items()):
+                if each not in (self.current, self._next) and unheard.isdisjoint(heard):
                     each.close()
+                if not each.end:
+                    unheard -= heard
 
     def close(self) -> None:
         with self._lock:
             self.current = self._next = None
-        self.retire()
+        self.retire(set(), set())
 
     def pause(self) -> bool:
         """Returns whether every process has gone, and so has let go of the driver."""
-        self._is_paused = True
+        self.is_paused = True
         self.close()
         deadline = monotonic() + TIMEOUT
         return all(each.gone.wait(deadline - monotonic()) for each in self._made)
 
     def resume(self) -> bool:
         """Returns whether it was paused."""
-        was_paused, self._is_paused = self._is_paused, False
+        was_paused, self.is_paused = self.is_paused, False
         return was_paused
 
     def _is_useless(self) -> bool:
@@ -89,13 +102,13 @@ class Session:
     def _start(self, library: str, circumstances: object) -> None:
         if self._next:
             self._next.close()
-        self._next, self._made = None, [each for each in self._made if not each.gone.is_set()]
+        self._next = None
+        self._made = {each: heard for each, heard in self._made.items() if not each.gone.is_set()}
         if len(self._made) <= _MAX_UNDEAD:
             self._next = Nvml(library, self._on_xid, self._on_change)
-            self._made_for, self._made = circumstances, [*self._made, self._next]
+            self._made_for, self._made = circumstances, {**self._made, self._next: set()}
 
     def _take_over(self) -> None:
-        """If the new process has failed, the old one goes too, or it would hold up an upgrade."""
         if not (starting := self._next):
             return
         if not starting.started.done():

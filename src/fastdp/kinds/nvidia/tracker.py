@@ -15,9 +15,9 @@ from fastdp.host.watch import Event, Watcher
 from fastdp.inventory.kind import Reporter
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.verdicts import Finding, on_reading
-from fastdp.kinds.nvidia import health, roots, xids
+from fastdp.kinds.nvidia import health, reply, roots, xids
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import PAUSED, Card, Look
+from fastdp.kinds.nvidia.records import PAUSED, STARTING, Card, Look
 from fastdp.kinds.nvidia.units import to_units
 from fastdp.model import Error
 from fastdp.nvml.records import Xid
@@ -35,10 +35,6 @@ log = logging.getLogger(__name__)
 _PATIENCE = 20.0  # Seconds. A look gives up sooner on NVML, so only a hung disk takes this long.
 _SETTLE = 0.1  # Seconds from a node's removal to the report that confirms it.
 _GAP = 0.25  # Seconds between looks, however many events call for one.
-_BLIND = (
-    "pods need NVIDIA's runtime, since fastdp cannot see the node's driver and its folder of CDI "
-    "specs: mount them and pass --host-root, or else pass --device-list-strategy=envvar"
-)
 
 
 class Tracker(EventLoop):
@@ -52,7 +48,8 @@ class Tracker(EventLoop):
         self._owners: dict[str, Card] = {}  # By the node name and the devpath that events give.
         self._early: deque[Xid] = deque(maxlen=256)  # Of GPUs that have not been reported yet.
         self._config, self._counted, self._to = config, counted, to
-        self._problem, self._blindness = WarnOnce(log), WarnOnce(log)
+        self._config_name, self._hears_xids = "", "xid" not in config.health.disabled
+        self._problem, self._advice = WarnOnce(log), WarnOnce(log)
         self._look_at, self._looked_at, self._is_called_for = 0.0, -_GAP, False
         work, warning = "a report of NVIDIA's GPUs", "cannot report NVIDIA's GPUs"
         super().__init__(Watcher(uevents=True), WarnOnce(log), work=work, warning=warning)
@@ -62,7 +59,8 @@ class Tracker(EventLoop):
             self._take(Look())
         elif to.is_alone:  # Nobody else waits, so a driver that does not work can be refused.
             wait([look := self._start_look()], _PATIENCE)
-            if look.done() and options.fail_on_init_error and (problem := look.result().problem):
+            problem = look.result().problem if look.done() else None
+            if options.fail_on_init_error and problem not in (None, STARTING):
                 raise Error(problem)
         to.follow(self._on_snapshot)
         self._advance()
@@ -182,13 +180,13 @@ class Tracker(EventLoop):
         self._judge_xids(look)
 
     def _report(self, look: Look) -> None:
-        disabled = ("recovery", "ecc", "fabric") if self._counted.ignores_all else ()
+        disabled = ("recovery", "ecc", "remap", "fabric") if self._counted.ignores_all else ()
         readings = {
             uuid: {check: found for check, found in each.items() if check not in disabled}
             for uuid, each in look.readings.items()
         }
         units = list(to_units(look.cards, look.access, self._config.host))
-        self._report_at = monotonic() + self._to.report(units, readings)
+        self._report_at = monotonic() + self._to.report(units, readings, failed=bool(look.problem))
         self._failure.clear()
 
     def _judge_xids(self, look: Look) -> None:
@@ -207,7 +205,7 @@ class Tracker(EventLoop):
         """Runs in the thread that reads from NVML's process."""
         if not (card := self._cards.get(xid.uuid)):
             self._early.append(xid)
-        elif self._counted.counts(xid.number):
+        elif self._hears_xids and self._counted.counts(xid.number):
             act = self._to.condemn if xids.loses_work(xid.number) else self._to.amend
             for uuid in xids.affected(xid, card.slices):
                 act(uuid, partial(xids.on_xids, [xid.number]))
@@ -222,5 +220,8 @@ class Tracker(EventLoop):
         if (resource := next(ours, None)) and resource.source.options != self.options:
             self.options = resource.source.options
             self.look_soon()
-        if self.last.cards and not (self.last.access.has_spec or self.options.device_list_strategy):
-            self._blindness.warn(_BLIND)
+        if self.last.cards and (advice := reply.advice(self.options, self.last.access)):
+            self._advice.warn(advice)
+        if (name := self.options.config_name) != self._config_name:
+            self._config_name = name
+            log.info("NVIDIA's config is %s", name)

@@ -16,7 +16,7 @@ from fastdp.parsing import values
 
 _ALL_INSTANCES = 0xFFFFFFFF
 _CURES = ("reset", "reboot", "service")  # Each does more than the one before.
-_ASKED = "; the driver has asked for a reset since"
+_ASKED = " (the driver wanted a reset)"
 
 
 class Filter:

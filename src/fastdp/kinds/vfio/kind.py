@@ -76,7 +76,7 @@ class Vfio(HardwareKind):
         )
 
     def select(self, unit: Unit, resource: Resource) -> Device | Skip | None:
-        members, companions, is_ticket = unit.detail
+        members, companions, is_ticket, cards_defect = unit.detail
         selector: Selector = resource.source
         if not (wanted := [member for member in members if selector.matches(member)]):
             return None
@@ -92,10 +92,10 @@ class Vfio(HardwareKind):
         if unit.hardware.defect:
             return Skip(unit.hardware.defect, reserved=True, warn=True)
         if is_ticket:
-            return Device(unit.name, ids=[member.address])
+            return Skip(cards_defect) if cards_defect else Device(unit.name, ids=[member.address])
         # KubeVirt takes one address for each device that the machine asks for. The kubelet picks
         # each resource's IDs apart, so only the card's reply can name its own companions.
-        named = [(resource.name, member), *companions]
+        named = [(resource.name, member), *(each for each in companions if is_bound(each[1]))]
         parts = [ContainerEdits(env={_variable(name): each.address}) for name, each in named]
         paths = map(self.config.host.reported_path, (_CONTROL_NODE, *unit.nodes))
         return Device(
@@ -217,15 +217,17 @@ class Vfio(HardwareKind):
 
 
 def _ticket(card: Unit, resource: str, function: pci.Function) -> Unit:
-    """It occupies nothing, since whoever has it cannot open the group."""
+    """It occupies nothing, since whoever has it cannot open the group.
+
+    Nor is it ever lost with its card, since its holder may have another card.
+    """
     hardware = Hardware(
         vendor=card.hardware.vendor,
         dra_name=f"vfio-{dns_label(function.address)}",
         cut_from=card.key,
-        defect=card.hardware.defect,
         is_for_vms=True,
     )
-    detail = Group([function], is_ticket=True)
+    detail = Group([function], is_ticket=True, cards_defect=card.hardware.defect)
     return Unit(_key(function.address), function.address, detail, resource, hardware=hardware)
 
 

@@ -20,6 +20,7 @@ class Group(NamedTuple):
     """Its other functions that have resources of their own, such as a card's audio."""
     is_ticket: bool = False
     """It only lets a VM ask for a companion. The access comes with the card."""
+    cards_defect: str | None = None
 
 
 class Selector(NamedTuple):
@@ -75,6 +76,6 @@ def divide(
         return next((each.name for each in allowed if each.source.matches(member)), None)
 
     owner = first(members[0])
-    others = ((first(m), m) for m in members[1:] if is_bound(m) and not m.is_accelerator)
+    others = ((first(m), m) for m in members[1:] if not m.is_accelerator)
     companions = [(name, member) for name, member in others if name and name != owner]
     return (owner, companions) if owner and companions else (None, [])
