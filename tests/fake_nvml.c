@@ -105,7 +105,7 @@ static nvmlReturn_t look(nvmlDevice_t device, Now *now)
 	do {
 		TRY(ready());
 		if (!find("gpu", gpu, 0, rest))
-			return NVML_ERROR_GPU_IS_LOST;
+			return ready() ?: NVML_ERROR_GPU_IS_LOST;
 		sscanf(rest, "%31s %u %llu %7s %u %u %d %63[^\n]", now->address, &now->minor, &now->mib,
 		       now->state, &now->recovery, &now->degrees, &now->mig, now->name);
 	} while (!strcmp(now->state, "hung") && !usleep(20000));
@@ -486,7 +486,7 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *to, unsign
 			}
 		/* The driver tells every process, so the line goes back for another that may want it. */
 		if (line[127]++ < '~' && write(set->fifo, line, sizeof line - 1) > 0)
-			usleep(1000);
+			usleep(5000);
 	}
 	return NVML_ERROR_TIMEOUT;
 }

@@ -184,7 +184,10 @@ def _with_plugins(snapshot: Snapshot, observed: Observed, last: Snapshot) -> Sna
     if not any(lists.values()) and not all(each.is_ours for each in blockers):
         lists[BYSTANDER] = ()
     drivers = frozenset(name for name in served if is_driver(name))
-    if snapshot.pending:  # A name that we took with no devices yet would fail its pods.
-        ready = {*last.lists, *last.drivers, *filter(placement.of_plugin, placement.plugins)}
+    if snapshot.pending:  # A name that we took without all its devices would fail their pods.
+        late = (pair for pair in placement.resources.items() if pair[1].name in snapshot.pending)
+        ready = set(filter(placement.of_plugin, placement.plugins))
+        ready -= {kind.config.plugin(resource, kind.vendor) for resource, kind in late}
+        ready.update(last.lists, last.drivers)
         lists, drivers = {name: lists[name] for name in lists if name in ready}, drivers & ready
     return snapshot._replace(lists=lists, drivers=drivers)

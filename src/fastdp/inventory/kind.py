@@ -122,6 +122,8 @@ class Kind(ABC):
     """Which of the config keys `shares` and `memory` go with it."""
     sits_on: tuple[str, ...] = ()
     """The kinds that watch the hardware in its units' `on`. They run whenever this one does."""
+    vendor: int | None = None
+    """The maker of all its units, if there is just one."""
     monitors: int | None = None
     """The vendor whose every GPU its containers may open, although they hold none."""
 

@@ -132,7 +132,7 @@ def test_the_spec_follows_the_layout_and_is_there_for_each_start(node, host, dri
     for profile in "1g.10gb", "3g.40gb":
         resource, (_, piece) = f"nvidia.com/mig-{profile}", driver.divide(gpu, profile, profile)
         node.kubelet.wait_for(resource, lambda devices, piece=piece: piece in devices.healthy)
-        shutil.rmtree(node.tree.root / "cdi")
+        (node.tree.root / "cdi/fastdp-nvidia.json").unlink()
         nodes = given(node, piece, resource=resource).nodes.keys() - {"nvidiactl", "nvidia-uvm"}
         assert nodes == {"nvidia1", "nvidia-caps/nvidia-cap156", "nvidia-caps/nvidia-cap157"}
 

@@ -6,6 +6,9 @@ import os
 import pytest
 
 from fastdp import Mount, Node
+from fastdp.config import load
+from fastdp.config.commandline import to_config_anywhere
+from fastdp.config.flags import Flags
 
 from harness import I915, fetch, free_port, healthy, refusal, run, until
 from nvidia_node import GPU, SERVE, only, serve
@@ -60,15 +63,11 @@ def test_files_that_mean_the_defaults(node, gpu, text):
     assert reply(node, gpu, "--config-file", path).env == {VISIBLE: gpu.uuid}
 
 
-def test_a_file_that_is_being_saved_does_not_mean_the_defaults(node, gpu):
-    path = node.configure(shared(2))
-    node.start(*SERVE, "--config-file", path)
-    for replicas in range(3, 8):
-        wait_for_ids(node, replicas - 1)
-        with open(path, "w") as file:
-            os.utime(path)  # The daemon looks now, while it is empty.
-            file.write(shared(replicas))
-    assert not any(gpu.uuid in each.health for each in node.kubelet.lists(GPU))
+def test_a_file_that_is_being_saved_does_not_mean_the_defaults(node, monkeypatch):
+    path = node.configure("")
+    monkeypatch.setattr("time.sleep", lambda _: path.write_text(shared(2)))  # The editor's turn.
+    config = to_config_anywhere(Flags([*SERVE, f"--config-file={path}"]))
+    assert load.read(config) == {str(path): shared(2)}
 
 
 @pytest.mark.parametrize(

@@ -238,3 +238,12 @@ def test_a_gpu_that_hangs_is_still_heard_when_its_process_is_replaced(node, nvid
     nvidia.change(gpus[0], state="ok")
     until(lambda: len(holders(daemon)) == 1)
     only(node, gpus[1], late)
+
+
+@pytest.mark.parametrize("driver", ["gpu.intel.com", "example.com"])
+def test_no_slice_lacks_the_gpus_that_nvml_is_still_finding(node, nvidia, gpus, api, driver):
+    node.tree.plug(), nvidia.change(gpus[0], state="slow")
+    Queried(node, "--auto", "--dra", f"--dra-driver={driver}", *api.flags)
+    written = [body["spec"] for _, path, body in api.writes() if "resourceslices" in path]
+    expected = [1, 2] if driver == "gpu.intel.com" else [3]
+    assert sorted(len(each["devices"]) for each in written) == expected

@@ -60,7 +60,7 @@ class Spec:
     def _write(self) -> str | None:
         def write() -> str | None:
             text = self._text
-            if self._written != (text, version(self._path)):
+            if self._written != (text, version(self._path) or "missing"):
                 self._writer.write(self._path, text)
                 self._written = (text, version(self._path)) if text else None
             return text

@@ -56,11 +56,11 @@ class Driver:
             look = self._platform(options, root, bound) or self._ask(options, root, bound)
             if options.device_discovery_strategy == "auto" and any(map(_is_tegra, look.cards)):
                 look = self._fixed(_TEGRA)
-            if look.problem and look.cards == last.cards and last.cards:
-                # The driver's files are in flux, and the GPUs' own faults say so.
-                access = last.access._replace(lacks={})
-            else:
-                access = self._provider.provide(look.cards, root, options, works=not look.problem)
+            # While the driver is in flux, the GPUs' own faults say so.
+            access = last.access._replace(lacks={})
+            if not (look.problem and look.cards and look.cards == last.cards):
+                found = self._provider.provide(look.cards, root, options, works=not look.problem)
+                access = access if look.cards and self._has_gone(root, options) else found
             self._warnings["files"].clear()
         except OSError as error:  # This says nothing about the GPUs.
             self._warnings["files"].warn(problem := f"cannot look at NVIDIA's driver: {error}")
@@ -71,6 +71,9 @@ class Driver:
             access = last.access
         self._last = look._replace(access=access)
         return self._last
+
+    def _has_gone(self, root: Root, options: Options) -> bool:
+        return self._found_under == options.nvidia_driver_root and not root.library()
 
     def _platform(self, options: Options, root: Root, bound: Bindings) -> Look | None:
         strategy = options.device_discovery_strategy
@@ -88,7 +91,7 @@ class Driver:
         try:
             if file:
                 self._found_under = options.nvidia_driver_root
-            elif self._found_under == options.nvidia_driver_root:
+            elif self._has_gone(root, options):
                 self.session.close()
                 raise Failure(f"{LIBRARY} has gone from {roots.searched(options)}")
             # Our own loader knows best, unless the library is in another tree.

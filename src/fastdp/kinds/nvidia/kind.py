@@ -41,7 +41,7 @@ class Nvidia(
     can.LabelsNode,
     can.MeasuresUsage,
 ):
-    options = ("shares", "memory")
+    options, vendor = ("shares", "memory"), values.NVIDIA
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)

@@ -20,8 +20,8 @@ def to_units(cards: Sequence[Card], access: Access, host: Host) -> Iterator[Unit
         gpu = card.gpu
         paths = () if gpu.uuid == "tegra" else (f"/dev/{gpu.node}",)
         # A driver's container takes its whole folder along, while the GPUs work on.
-        is_seen = paths and os.path.isdir(access.local_dev)
-        present = not is_seen or os.path.exists(f"{access.local_dev}/{gpu.node}")
+        is_absent = paths and not os.path.exists(f"{access.local_dev}/{gpu.node}")
+        present = not (is_absent and os.path.isdir(access.local_dev))
         hardware = Hardware(
             address=gpu.address,
             vendor=NVIDIA,
