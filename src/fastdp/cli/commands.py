@@ -15,7 +15,7 @@ fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
   fastdp status [--watch|--json]  show what the running daemon sees
   fastdp check [flags]            validate flags and a config; needs no hardware
-  fastdp cordon|uncordon DEVICE   take it out of service (with --reason TEXT), or put it back
+  fastdp cordon DEVICE            take it out of service [--reason TEXT]; fastdp uncordon undoes it
   fastdp clear DEVICE             end a lasting fault, such as a wedge, or forget a missing GPU
   fastdp pause|resume             let go of NVIDIA's driver, as for a reset, or take it up again
   fastdp demo                     watch it work; needs no root, GPU or cluster

@@ -182,6 +182,7 @@ def test_nvidia_modprobe_makes_the_nodes_that_nothing_has_used_yet(node, host, d
     daemon = serve(node, [gpu], "--host-root", host, env=env)
     assert run("pause", *node.flags()).returncode == 0
     daemon.wait_for_log("paused by `fastdp pause`\n", 2)
+    only(node)
     (driver.dev / "nvidia-uvm").unlink()  # The module is being unloaded.
     assert run("status", *node.flags()).returncode == 0
     assert not (driver.dev / "nvidia-uvm").exists()
@@ -340,6 +341,7 @@ def test_a_driver_that_goes_pauses_its_gpus_and_loses_no_work(node, host, what):
     daemon.daemon.wait_for_log("libnvidia-ml.so.1 has gone")
     (faults,) = until(lambda: [each["faults"] for each in daemon.json("devices") if each["faults"]])
     assert [(each["check"], each["loses_work"]) for each in faults] == [("nvml", False)]
+    only(node)
     (host / "aside").rename(driver.root / what)
     only(node, gpu)
     assert "nvidia1" in given(node, gpu.uuid).nodes
