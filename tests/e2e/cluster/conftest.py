@@ -170,6 +170,8 @@ class Cluster:
         self.clear_checkpoint()
         # The kubelet deregisters a socket a second late, and would drop the next test's client.
         self.until(lambda: not self.watched_sockets())
+        # It also takes 30 s to remove the slices of a driver that has gone.
+        self.kubectl("delete", "resourceslices", "--all", "--ignore-not-found")
 
     def checkpoint(self):
         return json.loads(CHECKPOINT.read_text())["Data"] if CHECKPOINT.exists() else {}

@@ -16,13 +16,8 @@ from fastdp.model import Mount, Node
 _INSIDE = (f"/usr/lib/{TRIPLET}", "/usr/lib64")
 _OWN_VERSION = re.compile(r"/libnvidia-(egl-[^/]+|nvvm70|api)\.so\.[^/]+$")
 _PROGRAMS = (
-    "smi",
-    "debugdump",
-    "persistenced",
-    "cuda-mps-control",
-    "cuda-mps-server",
-    "imex",
-    "imex-ctl",
+    *("smi", "debugdump", "persistenced", "imex", "imex-ctl"),
+    *("cuda-mps-control", "cuda-mps-server"),
 )
 _LOADERS_FILES = (  # By these, OpenCL, EGL and Vulkan find the libraries.
     "OpenCL/vendors/nvidia.icd",

@@ -13,7 +13,7 @@ from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvidia import facts, reply, roots, selection, units, xids
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import Member
+from fastdp.kinds.nvidia.records import Access, Member
 from fastdp.kinds.nvidia.selection import Request
 from fastdp.kinds.nvidia.sensors import Bus
 from fastdp.kinds.nvidia.tracker import Tracker
@@ -165,11 +165,10 @@ class Nvidia(
 
     def make_files(self, resource: str, units: Sequence[Unit]) -> None:
         tracker, members = self._tracker, [unit.detail for unit in units]
-        if tracker and any(
-            m.access.has_spec and reply.uses_cdi(tracker.options, m.access) for m in members
-        ):
-            for member in (each for each in members if each.uuid in each.access.lacks):
-                raise Error(member.access.lacks[member.uuid])
+        access = members[0].access if members else Access()
+        if tracker and access.has_spec and reply.uses_cdi(tracker.options, access):
+            for member in (each for each in members if each.uuid in access.lacks):
+                raise Error(access.lacks[member.uuid])
             tracker.spec.restore()
 
     def describe(self, unit: Unit) -> Facts:

@@ -211,7 +211,7 @@ class Tracker(EventLoop):
                 act(uuid, partial(xids.on_xids, [xid.number]))
         else:
             log.debug("XID %d leaves %s in service", xid.number, xid.uuid)
-        if card:  # The driver may now ask for a recovery, which overrules the catalogue.
+        if xid.uuid in self._cards:  # The driver may now ask for a recovery, which counts too.
             self.look_soon()
 
     def _on_snapshot(self, snapshot: Snapshot) -> None:
