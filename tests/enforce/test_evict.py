@@ -237,17 +237,17 @@ def test_compute_counts_only_while_another_holder_is_short(gpu, api):
 
 
 def test_claims_add_up_and_an_unknown_one_stops_the_eviction(node, gpu, api, pod_resources):
-    queried = gpu.start("evict", "--dra", "--share-mode")
+    queried = gpu.start("evict", "--dra", "--share-mode", "--allocation-check-period=200ms")
     consumed = {"millicores": "100", "memory": "3Gi"}
     one, two = (api.allocate(n, DEVICE, shareID=n, consumedCapacity=consumed) for n in "ab")
+    driver = node.kubelet.wait_for_driver("gpu.intel.com")
+    assert not driver.prepare(one)[one.uid].error  # An unknown claim would hold it back.
     gpu.add("pod", 5, shares=0)
     pod_resources.hold_claim("pod", "a", DEVICE)
     held = pod_resources.pods["pod"].containers[0].dynamic_resources
     held.add(claim_name="b", claim_resources=held[0].claim_resources)
-    driver = node.kubelet.wait_for_driver("gpu.intel.com")
-    driver.prepare(one)
     wait_for_note(queried, "pod", "has no readable record")
-    driver.prepare(two)
+    assert not driver.prepare(two)[two.uid].error
     until(lambda: usage(queried, "pod")["enforced_by"] == ["evict"])
     gpu.use("pod", 7)
     until(lambda: api.evicted == ["pod-uid"])
