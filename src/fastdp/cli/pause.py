@@ -16,8 +16,8 @@ def run(state_dir: str, verb: str) -> None:
     if not (answers := list(call_daemons(state_dir, verb))):
         raise Error(f"no running daemon answers in --state-dir {state_dir}")
     done, needless = _OUTCOMES[verb]
-    for failed in (each for each in answers if "error" in each):
-        raise Error(failed["error"])
+    if errors := [each["error"] for each in answers if "error" in each]:
+        raise Error(errors[0])
     if not any(each["done"] for each in answers):
         raise Error(needless)
     print(done)

@@ -107,7 +107,7 @@ def _typed(value: object) -> Json:
 
 
 def _decimal(count: int) -> str:
-    """Spelled as the server would, like the next."""
+    """The server stores 2000 as 2k, and what it stores must compare equal."""
     return f"{count // 1000}k" if count and not count % 1000 else str(count)
 
 

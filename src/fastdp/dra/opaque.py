@@ -6,9 +6,8 @@ from fastdp.cluster.api import Json
 from fastdp.model import Error
 
 _NVIDIA = "resource.nvidia.com/v1beta1"
-_HONOURED: dict[
-    str, dict[str, list[object]]
-] = {  # The values that ask for what a claim gets anyway.
+# These values ask for what a claim gets anyway.
+_HONOURED: dict[str, dict[str, list[object]]] = {
     "GpuConfig": {
         "sharing.strategy": ["TimeSlicing"],
         "sharing.timeSlicingConfig.interval": ["Default"],

@@ -32,7 +32,7 @@ _CHANNELS = "nvidia-caps-imex-channels"
 _NEEDED = ("nvidiactl", "nvidia-uvm")
 _RETRY = 60.0  # Seconds.
 _STATIC_SPECS = "/etc/cdi"
-# A runtime that knows CDI then keeps NVIDIA's from adding the GPUs again. Any other sees the reply.
+# Where CDI gives the GPUs, this keeps NVIDIA's runtime from adding them again.
 _ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 

@@ -130,7 +130,8 @@ def objection(member: Member, request: Request, defaults: Defaults) -> Skip | No
         return Skip(f"excluded from {request.name}")
     if reason := defaults.objection(gpu.device_id or 0):
         return Skip(reason)
-    if is_display(gpu) and not any(selector[:-1]):
+    is_named = selector.uuids or selector.indexes or selector.addresses or selector.products
+    if is_display(gpu) and not is_named:
         return Skip("it is a DGX's display GPU, and no resource names it")
     if strategy == "none":
         return Skip("--mig-strategy is none") if member.slice else None

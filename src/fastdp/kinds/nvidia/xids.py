@@ -75,7 +75,7 @@ def on_xids(numbers: Sequence[int], old: Verdicts, now: Moment) -> Verdicts:
 
 
 def on_recovery(needs_reset: bool, old: Verdicts, _now: Moment) -> Verdicts:
-    """A driver that needs no recovery may never have noticed. One that stops asking has had it."""
+    """XIDs end only once the driver has asked for a reset, and has then stopped asking."""
     if not (held := old.get("xid")) or needs_reset == (_ASKED in held.fault.reason):
         return old
     if needs_reset:
