@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -103,6 +104,23 @@ def test_a_bad_state_disk_fails_no_pod_and_starts_none_without_its_links(node, t
     marker.unlink()
     client.pre_start(["card0-0"])
     assert all(Path(mount.host_path, link.name).is_symlink() for link in gpu.links)
+
+
+def test_a_hung_folder_of_links_holds_up_no_other(node):
+    ids = [f"{node.tree.plug().name}-0" for _ in range(9)]
+    node.command = on_a_disk_that_can_hang(node.tree.root / "state")
+    node.start("--bypath", "links")
+    node.kubelet.wait_for(I915)
+    client = Client(node.sockets()[0])
+    for each in ids[1:]:
+        node.kubelet.allocate(I915, [each])
+    node.touch("/state.hang")
+    client.allocate(ids[:1])
+    with ThreadPoolExecutor() as pool:  # There are as many attempts as fastdp has writers.
+        attempts = [pool.submit(client.pre_start, ids[:1]) for _ in range(4)]
+    assert all("does not answer" in str(each.exception()) for each in attempts)
+    for each in ids[1:]:
+        client.pre_start([each])
 
 
 def test_a_wedge_is_saved_once_the_disk_has_room(node, uevents):

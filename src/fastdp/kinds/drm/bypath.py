@@ -4,12 +4,13 @@ STATE_DIR/by-path-v1/RESOURCE/HASH holds `cards`, the set's card names, and `lin
 containers mount. The kubelet replays that mount after a reboot, so the links follow the names.
 """
 
+import contextlib
 import hashlib
 import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from time import monotonic
 
@@ -25,12 +26,12 @@ _WRITE_TIMEOUT = 2.0  # Seconds. The kubelet admits no other pod while it waits 
 
 
 class LinkFolders:
-    """Thread-safe. Folders are locked one by one, so Allocate never waits for them all."""
+    """Thread-safe. A write that hangs holds up its own folder alone."""
 
     def __init__(self, state_dir: str) -> None:
         self._root = Path(state_dir, "by-path-v1")
         self._writers = Pool(4, "links")
-        self._locks = [threading.Lock() for _ in range(64)]
+        self._busy, self._freed = set[Path](), threading.Condition()
         self._unused_since: dict[Path, float] = {}
         self._unwritten: dict[Path, str] = {}  # The card names of folders that `sync` must make.
         try:
@@ -54,8 +55,7 @@ class LinkFolders:
             making.result(_WRITE_TIMEOUT)
         except OSError as error:
             making.cancel()
-            why = error.strerror or "the disk does not answer"
-            raise Error(f"cannot make by-path links in {self._root}: {why}") from None
+            raise Error(f"cannot make by-path links in {self._root}: {_why(error)}") from None
 
     def sync(self, resource: str, gpus: Sequence[Card]) -> None:
         """Raises Error if a folder could not be updated, after doing all the others."""
@@ -70,7 +70,7 @@ class LinkFolders:
             except OSError as error:
                 failure = error
         if failure:
-            raise Error(f"by-path links in {self._root}: {failure.strerror}")
+            raise Error(f"by-path links in {self._root}: {_why(failure)}")
 
     def drop_unused(self, resource: str, mounted: Callable[[], Set[str]], grace: float) -> None:
         """Removes each folder that has been neither mounted nor handed out for `grace` seconds.
@@ -103,12 +103,27 @@ class LinkFolders:
             files.write_atomically(str(home / "cards"), names)
             self._unwritten.pop(home, None)
 
-    def _lock(self, home: Path) -> threading.Lock:
-        return self._locks[hash(home.name) % len(self._locks)]
+    @contextlib.contextmanager
+    def _lock(self, home: Path) -> Iterator[None]:
+        """The wait ends, or the kubelet's retries for one container would take every writer."""
+        with self._freed:
+            if not self._freed.wait_for(lambda: home not in self._busy, _WRITE_TIMEOUT):
+                raise TimeoutError
+            self._busy.add(home)
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._busy.remove(home)
+                self._freed.notify_all()
 
     def _homes(self, resource: str) -> list[Path]:
         parent = self._root / slug(resource)
         return [parent / name for name in files.list_folder(parent) if _HASH.fullmatch(name)]
+
+
+def _why(error: OSError) -> str:
+    return error.strerror or "the disk does not answer"
 
 
 def _names(cards: Sequence[Card]) -> str:
