@@ -130,8 +130,11 @@ def test_keeps_stored_links_and_a_gpu_spec_true(node, gpus):
     restore(node, LINKS, GPU_SPEC)
     node.tree.unplug(gpus[1])
     node.tree.plug(render=140)
+    link = node.tree.root / LINKS / "links/pci-0000:04:00.0-render"
     Queried(node, "--cdi", "--bypath", "links")
-    assert links(node.tree.root) == links(STORED) | {"pci-0000:04:00.0-render": "../renderD140"}
+    # A worker of their own mends the links, so that a hung disk cannot delay readiness.
+    until(lambda: link.resolve().name == "renderD140")
+    assert links(node.tree.root) == links(STORED) | {link.name: "../renderD140"}
     edits = load(node.tree.root, GPU_SPEC)["devices"]["card1"]["containerEdits"]
     assert edits["deviceNodes"][1]["hostPath"] == "$ROOT/dev/dri/renderD140"
 
