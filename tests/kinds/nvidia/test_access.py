@@ -298,6 +298,13 @@ def test_a_jetson(node, host, api, model):
     assert labels[f"{GPU}.count"] == "1"
 
 
+def test_list_and_the_daemon_agree_on_a_jetson_that_only_the_config_names(node, host):
+    config = "flags: {deviceDiscoveryStrategy: tegra}"
+    flags = "--auto", "--host-root", host, "--config-file", node.configure(config)
+    reason = node.listing(*flags)["tegra"]["skipped"]
+    node.start(*flags).wait_for_log(f"skipping tegra: {reason}")
+
+
 def test_a_slice_whose_nodes_are_unknown_is_held_back(node, host, driver):
     driver.divide(driver.plug(), "1g.10gb")
     (node.tree.root / "proc/driver/nvidia-caps/mig-minors").unlink()

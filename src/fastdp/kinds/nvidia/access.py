@@ -206,7 +206,7 @@ def _devices(cards: Sequence[Card]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each GPU and slice, with its own nodes."""
     for card in cards:
         for piece in (None, *card.slices):
-            yield (piece or card.gpu).uuid, card.nodes(piece) if card.gpu.uuid != "tegra" else ()
+            yield (piece or card.gpu).uuid, card.nodes(piece)
 
 
 def _missing(access: Access, *names: str) -> list[str]:

@@ -173,7 +173,7 @@ class Driver:
         if not gpu.slices:
             return
         line, minors = rf"^gpu{gpu.node.removeprefix('nvidia')}/(\S+)/access (\d+)$", {}
-        path = f"{self._host.prefix or self._host.root}/proc/driver/nvidia-caps/mig-minors"
+        path = roots.node_file(self._host, "/proc/driver/nvidia-caps/mig-minors")
         with contextlib.suppress(FileNotFoundError), open(path) as file:
             minors = dict(re.findall(line, file.read(), re.MULTILINE))
         for each in gpu.slices:

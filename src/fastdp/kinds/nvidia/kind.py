@@ -63,7 +63,7 @@ class Nvidia(
         from fastdp.kinds.nvidia.driver import Driver
 
         options, host = self._first_options, self.config.host
-        if self.config.auto and not options.fail_on_init_error and not roots.may_have_gpu(host):
+        if roots.is_needless(self.config, options):
             return []
         driver = Driver(self.config, spec=None)
         look = driver.look(options)

@@ -35,6 +35,8 @@ class Card(NamedTuple):
         return f"{node}-gi{piece.gpu_instance}-ci{piece.compute_instance}" if piece else node
 
     def nodes(self, piece: Slice | None) -> tuple[str, ...]:
+        if self.gpu.uuid == "tegra":  # JetPack's lists name its nodes, along with its libraries.
+            return ()
         return self.gpu.node, *(self.capabilities.get(piece.uuid, ()) if piece else ())
 
 

@@ -27,13 +27,13 @@ def to_device(
     # DRA has no annotations, and passes CDI names itself.
     by_cri = "cdi-cri" in strategies or (config.dra and "cdi-annotations" in strategies)
     mounted = "volume-mounts" in strategies
-    nodes = member.card.nodes(member.slice) if member.uuid != "tegra" else ()
+    nodes = member.card.nodes(member.slice) if _passes_nodes(options, access, config) else ()
     return Device(
         member.card.name(member.slice),
         ids=[f"{member.uuid}::{n}" for n in range(replicas)] if replicas > 1 else [member.uuid],
         nodes=[
             Node(f"{access.host_dev}/{node}", config.host.reported_path(f"/dev/{node}"))
-            for node in (nodes if _passes_nodes(options, access, config) else ())
+            for node in nodes
         ],
         mounts=[Mount("/dev/null", f"{_MOUNTS}/{name}", read_only=False)] if mounted else (),
         env={_VARIABLE: _MOUNTS if mounted else name} if mounted or "envvar" in strategies else {},

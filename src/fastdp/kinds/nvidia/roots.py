@@ -7,6 +7,7 @@ from fastdp.host import Host, is_the_nodes
 from fastdp.host.files import peek
 from fastdp.kinds.nvidia.options import Options
 from fastdp.nvml.records import LIBRARY
+from fastdp.settings import Config
 
 TRIPLET = f"{os.uname().machine}-linux-gnu"
 LIBRARY_FOLDERS = (
@@ -103,8 +104,16 @@ def bindings(host: Host) -> Bindings:
 
 def is_tegra(host: Host) -> bool:
     is_in_sysfs = peek(f"{host.sys}/devices/soc0/family", 16).lower().startswith(b"tegra")
-    return is_in_sysfs or os.path.exists(f"{host.root or host.prefix}/etc/nv_tegra_release")
+    return is_in_sysfs or os.path.exists(node_file(host, "/etc/nv_tegra_release"))
 
 
-def may_have_gpu(host: Host) -> bool:
-    return bool(bindings(host)) or is_tegra(host) or os.path.exists(f"{host.dev}/dxg")
+def node_file(host: Host, path: str) -> str:
+    return (host.prefix or host.root) + path
+
+
+def is_needless(config: Config, options: Options) -> bool:
+    """Most nodes of a mixed fleet have no NVIDIA GPU, and load nothing for one."""
+    if not config.auto or options.fail_on_init_error:
+        return False
+    host, is_forced = config.host, options.device_discovery_strategy == "tegra"
+    return not (is_forced or bindings(host) or is_tegra(host) or os.path.exists(f"{host.dev}/dxg"))

@@ -124,10 +124,7 @@ class Tracker(EventLoop):
                 self._report_at = 0
 
     def _is_idle(self) -> bool:
-        """Most nodes of a mixed fleet have no NVIDIA GPU, and load nothing for one."""
-        is_optional = self._config.auto and not self.options.fail_on_init_error
-        is_forced = self.has_driver or self.options.device_discovery_strategy == "tegra"
-        return bool(is_optional and not is_forced and not roots.may_have_gpu(self._config.host))
+        return not self.has_driver and roots.is_needless(self._config, self.options)
 
     def _wait(self) -> Event | None:
         return self._watcher.wait(min(self._report_at, self._next_look()) - monotonic())

@@ -18,7 +18,7 @@ def to_units(cards: Sequence[Card], access: Access, host: Host) -> Iterator[Unit
     uniform = len(profiles) == 1 and all(gpu.mig_enabled for gpu in gpus)
     for card in cards:
         gpu = card.gpu
-        paths = () if gpu.uuid == "tegra" else (f"/dev/{gpu.node}",)
+        paths = tuple(f"/dev/{node}" for node in card.nodes(None))
         # A driver's container takes its whole folder along, while the GPUs work on.
         is_absent = paths and not os.path.exists(f"{access.local_dev}/{gpu.node}")
         present = not (is_absent and os.path.isdir(access.local_dev))
