@@ -30,19 +30,14 @@ class Advisor:
         roster.subscribe(self.worker.wake)
 
     def note(self, snapshot: Snapshot) -> None:
-        seen = (
-            snapshot.placement,
-            snapshot.causes.get("cordon"),
-            snapshot.reservations.keys(),
-            snapshot.pending,
-        )
+        seen = snapshot.placement, snapshot.causes.get("cordon"), snapshot.reservations.keys()
         if seen != self._seen:
             self._seen = seen
             self.worker.wake()
 
     def _advise(self) -> None:
         config, snapshot = self._config, self._snapshot()
-        if snapshot.pending:
+        if snapshot.placement.pending:
             return
         lines = {(logging.INFO, str(each)) for each in missing_devices(snapshot.placement)}
         if config.state_dir:  # Otherwise it is a library user's plugin, which has no flags.

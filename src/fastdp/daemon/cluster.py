@@ -112,7 +112,7 @@ class Cluster:
             return found | dict(fixed)
 
         def sync() -> None:
-            if not self._core.snapshot().pending:  # Labels must not vanish at each start.
+            if not self._core.snapshot().placement.pending:  # Labels must not vanish at each start.
                 labeller.sync()
 
         labeller = labels.Labeller(self.api, self._node, wanted)

@@ -42,9 +42,9 @@ class Observed(NamedTuple):
 
 def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noqa: B008
     found = [(scan.kind, scan.units) for scan in observed.scans]
-    placement = place(
-        found, _expand(found, observed.configured, earlier.placement), earlier.placement
-    )
+    pending = frozenset(scan.kind.name for scan in observed.scans if scan.is_pending)
+    resources = _expand(found, observed.configured, earlier.placement)
+    placement = place(found, resources, earlier.placement, pending)
     reading, grants = observed.reading, observed.grants
     ours = {*placement.by_resource, *(terms.plugin for terms in earlier.reservations)}
     ours.update(name for name in reading.lists or () if slug(name) in reading.peers.serving)
@@ -67,7 +67,6 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
         reservations=reservations,
         withheld=withheld,
         knows_pods=not reading.pods_problem,
-        pending=frozenset(scan.kind.name for scan in observed.scans if scan.is_pending),
         failed=frozenset(scan.kind.name for scan in observed.scans if scan.has_failed),
     ).with_causes(_causes(observed, placement, earlier.causes.get("device", {})))
     return _with_plugins(snapshot, observed, earlier)
@@ -146,9 +145,10 @@ def _reserve(
         if is_doubtful or reading.began <= until:
             reserved[terms] = Reservation(until)
     # Whoever had our names before this start may be granting until we have registered.
-    for name in ours if reading.is_first or earlier.pending else ():
+    was_pending = earlier.placement.pending
+    for name in ours if reading.is_first or was_pending else ():
         if slug(name) not in reading.peers.serving:
-            began = observed.time if earlier.pending else reading.began
+            began = observed.time if was_pending else reading.began
             reserved |= dict.fromkeys(resolver.terms_of_list(name), Reservation(began + SETTLE))
     elsewhere = _offered_elsewhere(reading, placement, resolver)
     return reserved | dict.fromkeys(elsewhere, Reservation(reading.began + SETTLE, True))
@@ -184,8 +184,8 @@ def _with_plugins(snapshot: Snapshot, observed: Observed, last: Snapshot) -> Sna
     if not any(lists.values()) and not all(each.is_ours for each in blockers):
         lists[BYSTANDER] = ()
     drivers = frozenset(name for name in served if is_driver(name))
-    if snapshot.pending:  # A name that we took without all its devices would fail their pods.
-        late = (pair for pair in placement.resources.items() if pair[1].name in snapshot.pending)
+    if placement.pending:  # A name that we took without all its devices would fail their pods.
+        late = (pair for pair in placement.resources.items() if pair[1].name in placement.pending)
         ready = set(filter(placement.of_plugin, placement.plugins))
         ready -= {kind.config.plugin(resource, kind.vendor) for resource, kind in late}
         ready.update(last.lists, last.drivers)

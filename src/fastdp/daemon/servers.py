@@ -79,8 +79,8 @@ class Servers:
 
     def unready(self) -> list[str]:
         """An earlier name that is served only for its holders does not count."""
-        snapshot = self._snapshot()
-        placement, reasons = snapshot.placement, [f"{k}: starting" for k in snapshot.pending]
+        placement = self._snapshot().placement
+        reasons = [f"{kind}: starting" for kind in placement.pending]
         for plugin, resources in placement.plugins.items():
             server = self._servers.get(plugin)
             why = server.unready() if server else "its socket is not open yet"

@@ -63,7 +63,7 @@ class Roster:
 
     def missing(self, snapshot: Snapshot) -> list[Gpu]:
         """Nothing is known of a kind that is not scanned."""
-        scanned = {kind.name for kind, _ in snapshot.placement.found} - snapshot.pending
+        scanned = {kind.name for kind, _ in snapshot.placement.found} - snapshot.placement.pending
         gpus, present = sorted(self._gpus.values()), _present(snapshot)
         return [gpu for gpu in gpus if gpu.kind in scanned and _is_gone(gpu, present)]
 

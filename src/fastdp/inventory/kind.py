@@ -162,6 +162,10 @@ class Kind(ABC):
         device: Device = unit.detail
         return device
 
+    def may_own(self, unit: Unit) -> bool:
+        """Whether its first report could show that another kind's unit leads to one of its own."""
+        return False
+
     def missing_devices(
         self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
     ) -> Iterable[str]:

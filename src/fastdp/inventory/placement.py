@@ -29,10 +29,16 @@ class Placement:
     """What became of each unit, with indexes. It never changes."""
 
     def __init__(
-        self, found: Found, resources: Sequence[Resource], entries: Sequence[Entry]
+        self,
+        found: Found,
+        resources: Sequence[Resource],
+        entries: Sequence[Entry],
+        pending: frozenset[str] = frozenset(),
     ) -> None:
         kinds = {kind.name: kind for kind, _ in found}
         self.found, self.entries = found, entries
+        self.pending = pending
+        """The kinds whose first report is yet to come."""
         self.resources = {resource: kinds[resource.kind] for resource in resources}
         self.items = [entry for entry in entries if isinstance(entry, Item)]
         self.by_key = {entry.unit.key: entry for entry in entries}
@@ -107,13 +113,18 @@ class Placement:
 NOTHING = Placement((), (), ())
 
 
-def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTHING) -> Placement:
+def place(
+    found: Found,
+    resources: Sequence[Resource],
+    earlier: Placement = NOTHING,
+    pending: frozenset[str] = frozenset(),
+) -> Placement:
     """Each unit goes to the first resource that selects it. `earlier` only saves work.
 
     Hardware is placed first, and of two hardware kinds the one with the earlier resource. Units
     whose parts overlap never go to two resources.
     """
-    if found == earlier.found and resources == list(earlier.resources):
+    if (found, resources, pending) == (earlier.found, list(earlier.resources), earlier.pending):
         return earlier
     kinds = {kind.name for kind, _ in found if kind.is_hardware}
     ranks = [*(each.kind for each in resources if each.kind in kinds), *sorted(kinds)]
@@ -122,6 +133,7 @@ def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTH
     )
     units = [(kind, unit) for kind, each in ordered for unit in each]
     scanned = {unit.address for _, unit in units}
+    late = [kind for kind, _ in found if kind.name in pending]
     owners: dict[Part, str] = {}
 
     def place_one(kind: Kind, unit: Unit) -> Entry:
@@ -131,7 +143,7 @@ def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTH
                 continue
             item = _select(kind, unit, resource, earlier.by_key.get(unit.key))
             if isinstance(item, Item):
-                item = _conflict(unit, resource, owners, scanned) or item
+                item = _conflict(unit, resource, owners, scanned) or _doubt(unit, late) or item
             if isinstance(item, Item):
                 _occupy(unit, resource.name, owners)
                 return item
@@ -145,7 +157,7 @@ def place(found: Found, resources: Sequence[Resource], earlier: Placement = NOTH
         skip = refusals[0][0] if refusals else Skip(unit.hardware.unwanted)
         return Skipped(unit, kind, skip.reason, skip.warn, [each.name for _, each in refusals])
 
-    return Placement(found, resources, [place_one(kind, unit) for kind, unit in units])
+    return Placement(found, resources, [place_one(kind, unit) for kind, unit in units], pending)
 
 
 def _select(kind: Kind, unit: Unit, resource: Resource, known: Entry | None) -> Item | Skip | None:
@@ -178,6 +190,13 @@ def _conflict(
         # A GPU's own kind has the first pick, and its thread may hear of a new GPU second.
         if part.name in unit.on and part.name not in scanned:
             return Skip(f"{part} has not been scanned yet")
+    return None
+
+
+def _doubt(unit: Unit, late: Sequence[Kind]) -> Skip | None:
+    for kind in late:
+        if kind.may_own(unit):
+            return Skip(f"the {kind.name} kind may have it too, and is still starting")
     return None
 
 

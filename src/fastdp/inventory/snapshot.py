@@ -61,8 +61,6 @@ class Snapshot(NamedTuple):
     """Each DRA driver to serve."""
     knows_pods: bool = False
     """Whether the kubelet named its pods when last asked."""
-    pending: frozenset[str] = frozenset()
-    """The kinds whose first report is yet to come."""
     failed: frozenset[str] = frozenset()
     """The kinds that cannot tell which units exist."""
     caused_at: float = math.inf
@@ -93,7 +91,7 @@ class Snapshot(NamedTuple):
 
     def offers_the_same_as(self, other: "Snapshot") -> bool:
         """Whether they differ at most in who holds what."""
-        mine, its = ((s.placement, s.faults, s.withheld.keys(), s.pending) for s in (self, other))
+        mine, its = ((s.placement, s.faults, s.withheld.keys()) for s in (self, other))
         return mine == its
 
     def waits_for_pods(self) -> set[object]:

@@ -99,8 +99,8 @@ def test_other_gpus_do_not_wait_for_a_start_that_hangs(node, nvidia, gpus):
     daemon = node.start(*SERVE, "--resource", I915, "--probe-port", port := free_port())
     node.kubelet.wait_for(I915, healthy("card0-0"))
     assert "NVML does not answer" not in daemon.log
-    status, text = fetch(port, "/readyz")
-    assert (status, "nvidia: starting" in text) == (503, True)
+    until(lambda: "nvidia: starting" in fetch(port, "/readyz")[1])
+    assert fetch(port, "/readyz")[0] == 503
     nvidia.load(VERSION)
     only(node, *gpus)
     until(lambda: fetch(port, "/readyz")[0] == 200)

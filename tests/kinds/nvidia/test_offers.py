@@ -13,8 +13,8 @@ from fastdp import Mount, Node
 from fastdp.testing import Refused
 
 from fakes import Proc
-from harness import Queried, healthy, listed, run, until
-from nvidia_node import GPU, SERVE, injected
+from harness import Queried, fetch, free_port, healthy, listed, run, until
+from nvidia_node import GPU, SERVE, VERSION, injected
 
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 SLICING = """\
@@ -166,9 +166,14 @@ def test_one_gpu_is_offered_through_only_one_kind(node, nvidia, first):
     path = {"name": "a.io/path", "groups": [{"paths": [{"path": "/dev/nvidia[0-9]*"}]}]}
     resources = [path, *({"name": f"a.io/{kind}", kind: {}} for kind in kinds)]
     config = node.configure(json.dumps({"resources": resources}))
-    daemon = node.start("--config", config)
-    offered = [name for name in (*kinds, "path") if node.kubelet.wait_for(f"a.io/{name}").health]
-    assert offered == [first]
+    nvidia.load(f"{VERSION} hung")  # Only NVML can say that the three are one GPU.
+    daemon = node.start("--config", config, "--probe-port", port := free_port())
+    until(lambda: "nvidia: starting" in fetch(port, "/readyz")[1])
+    nvidia.load(VERSION)
+    node.kubelet.wait_for(f"a.io/{first}", lambda devices: devices.healthy)
+    for name in (f"a.io/{kinds[1]}", "a.io/path"):
+        node.kubelet.wait_for(name)
+        assert not any(each.health for each in node.kubelet.lists(name))
     assert [e["resource"] for e in node.listing("--config", config).values() if e["resource"]] == [
         f"a.io/{first}"
     ]

@@ -115,6 +115,10 @@ class Nvidia(
         config = self.config.for_resource(resource)
         return reply.to_device(member, resource.name, replicas, source.options, config)
 
+    def may_own(self, unit: Unit) -> bool:
+        is_by_path = any(path.startswith("/dev/nvidia") for path in unit.paths())
+        return is_by_path or unit.hardware.driver == "nvidia"
+
     def missing_devices(
         self, resource: Resource, units: Sequence[Unit], others: Iterable[Resource]
     ) -> Iterable[str]:
