@@ -21,6 +21,6 @@ spec:
   containers:
     - name: main
       image: busybox
-      command: [sh, -c, "ls /dev/dri; env | grep FASTDP; exec sleep 1000000"]
+      command: [sh, -c, "ls /dev/dri; env | grep FASTDP; trap exit TERM; sleep 1000000 & wait"]
       resources:
         claims: [{name: whole}]

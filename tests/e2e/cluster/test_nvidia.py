@@ -30,6 +30,7 @@ PACKAGES = REPO / "build/nvidia"
 CURRENT = "usr/lib/x86_64-linux-gnu/nvidia/current"
 ON = {"enabled": True}
 FAST = ["--health-period=200ms", "--health-hold-down=1s"]
+IDLE = "trap exit TERM; sleep inf & wait"
 PROGRAM = """
 import ctypes, errno, glob, json, os, subprocess
 def opens(path):
@@ -111,10 +112,11 @@ def request(name, selector, device_class="gpu.nvidia.com", driver="gpu.nvidia.co
 
 def run_pod(cluster, name, *, limits=None, requests=None):
     """It has no RuntimeClass, no rights, and nothing of NVIDIA's in its image."""
-    container = {"name": "main", "image": "localhost/fastdp:dev", "command": ["sleep", "inf"]}
+    container = {"name": "main", "image": "localhost/fastdp:dev", "command": ["sh", "-c", IDLE]}
     container["resources"] = {"limits": limits} if limits else {"claims": [{"name": "gpus"}]}
     container["securityContext"] = {"runAsUser": 1000, "readOnlyRootFilesystem": True}
-    spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
+    # With no grace period, its claim would outlive it in the kubelet, and hold up the next test's.
+    spec = {"containers": [container], "terminationGracePeriodSeconds": 1}
     if requests:
         claim = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
         claim |= {"metadata": {"name": name}, "spec": {"devices": {"requests": requests}}}
