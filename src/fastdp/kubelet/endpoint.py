@@ -64,6 +64,7 @@ class Endpoint:
         self._on_peers, self._on_stranger = on_peers, on_stranger
         self._obstacle, self._writing = obstacle, writing
         directory = registration.directory
+        self._watched = [directory, *registration.elsewhere]  # A rival's socket may be in any.
         self._sockets = Sockets(directory, name, [*handlers, *registration.handlers])
         # A dead socket that we could not remove would look like a new loss at every look.
         usable = [each for each in registration.elsewhere if os.access(each, os.R_OK | os.W_OK)]
@@ -89,7 +90,7 @@ class Endpoint:
     def run(self) -> None:
         self._began = True
         self._peer_socket.start()
-        self._watcher.watch(self._neighbours.directories)
+        self._watcher.watch(self._watched)
         action = None
         try:
             while action not in (Action.HAND_OVER, Action.EXIT):
@@ -388,6 +389,6 @@ class Endpoint:
                 return
 
     def _note_stranger(self, name: str) -> None:
-        paths = [os.path.join(folder, name) for folder in self._neighbours.directories]
+        paths = [os.path.join(folder, name) for folder in self._watched]
         self.strangers.add(next(filter(os.path.exists, paths), paths[0]))
         self._on_stranger()

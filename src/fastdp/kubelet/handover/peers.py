@@ -65,7 +65,7 @@ class Neighbourhood:
     """The kubelet's directories, as one instance sees them. Any thread may look."""
 
     def __init__(self, resource: str, directories: Sequence[str]) -> None:
-        self.directories = directories
+        self._directories = directories
         self._family, self._peer_family = family(resource), peer_family(resource)
         self.own_name = self._peer_family + _INSTANCE
 
@@ -101,13 +101,13 @@ class Neighbourhood:
         return peers, dead
 
     def remove(self, names: Collection[str]) -> None:
-        for directory in self.directories:
+        for directory in self._directories:
             for name in filter(self.is_sibling, map(os.path.basename, names)):
                 unlink(os.path.join(directory, name))
 
     def _paths(self) -> Iterator[str]:
         starts = self._family, f".{self._family}", self._peer_family
-        for directory in self.directories:
+        for directory in self._directories:
             names = list_folder(directory)
             yield from (os.path.join(directory, name) for name in names if name.startswith(starts))
 
