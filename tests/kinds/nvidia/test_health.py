@@ -321,7 +321,8 @@ def test_slices_do_not_hide_a_failed_remap(node, nvidia, gpus):
     daemon = serve(node, gpus[1:], "--health-hold-down=0", "--mig-strategy=mixed")
     (piece,) = nvidia.divide(gpus[0], "1g.10gb")
     after_a_look(daemon, nvidia, gpus[1])
-    assert node.kubelet.wait_for("nvidia.com/mig-1g.10gb").health == {piece: False}
+    node.kubelet.wait_for(name := "nvidia.com/mig-1g.10gb", listed({piece: False}))
+    assert not any(each.healthy for each in node.kubelet.lists(name))
 
 
 def test_a_disabled_check_sends_nothing(node, nvidia, gpus):
