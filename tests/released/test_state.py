@@ -132,7 +132,7 @@ def test_keeps_stored_links_and_a_gpu_spec_true(node, gpus):
     node.tree.plug(render=140)
     link = node.tree.root / LINKS / "links/pci-0000:04:00.0-render"
     Queried(node, "--cdi", "--bypath", "links")
-    # A worker of their own mends the links, so that a hung disk cannot delay readiness.
+    # Readiness does not wait for the links, since their disk may hang.
     until(lambda: link.resolve().name == "renderD140")
     assert links(node.tree.root) == links(STORED) | {link.name: "../renderD140"}
     edits = load(node.tree.root, GPU_SPEC)["devices"]["card1"]["containerEdits"]

@@ -163,7 +163,7 @@ class Kind(ABC):
         return device
 
     def may_own(self, unit: Unit) -> bool:
-        """Whether its first report could show that another kind's unit leads to one of its own."""
+        """Whether another kind's unit may be one of its devices. Asked until its first report."""
         return False
 
     def missing_devices(

@@ -143,7 +143,9 @@ def place(
                 continue
             item = _select(kind, unit, resource, earlier.by_key.get(unit.key))
             if isinstance(item, Item):
-                item = _conflict(unit, resource, owners, scanned) or _doubt(unit, late) or item
+                item = (
+                    _conflict(unit, resource, owners, scanned) or _may_conflict(unit, late) or item
+                )
             if isinstance(item, Item):
                 _occupy(unit, resource.name, owners)
                 return item
@@ -193,7 +195,7 @@ def _conflict(
     return None
 
 
-def _doubt(unit: Unit, late: Sequence[Kind]) -> Skip | None:
+def _may_conflict(unit: Unit, late: Sequence[Kind]) -> Skip | None:
     for kind in late:
         if kind.may_own(unit):
             return Skip(f"the {kind.name} kind may have it too, and is still starting")

@@ -37,7 +37,7 @@ class Events:
         return None
 
     def _listen(self) -> None:
-        """It goes round pynvml, since each step is slow in a thread that has just woken."""
+        """It bypasses pynvml, since each step is slow in a thread that has just woken."""
         wait, event = ctypes.CDLL(LIBRARY).nvmlEventSetWait_v2, nvml.c_nvmlEventData_t()
         into, device = ctypes.byref(event), ctypes.c_void_p.from_buffer(event)
         while True:

@@ -81,7 +81,8 @@ def test_a_claim_follows_its_card_through_a_reboot_and_its_status_updates(cluste
 @pytest.mark.parametrize("mode", ["kubelet", "watcher"])
 def test_another_plugin_registers_our_name_and_exits(cluster, mode):
     plug(cluster)
-    cluster.install(registration=mode, args=["--allocation-check-period=9m"])  # Events suffice.
+    # The periodic check never comes, so fastdp must notice the rival's socket.
+    cluster.install(registration=mode, args=["--allocation-check-period=9m"])
     cluster.wait_for(1, capacity=1)
     Rival(Path("/var/lib/kubelet/device-plugins"), I915, ["card0-0"]).stop()
     cluster.until(lambda: cluster.plugin_log().count("is listening") > 1)

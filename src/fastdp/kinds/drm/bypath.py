@@ -105,7 +105,7 @@ class LinkFolders:
 
     @contextlib.contextmanager
     def _lock(self, home: Path) -> Iterator[None]:
-        """The wait ends, or the kubelet's retries for one container would take every writer."""
+        """It times out, or the kubelet's retries for one container would take every writer."""
         with self._freed:
             if not self._freed.wait_for(lambda: home not in self._busy, _WRITE_TIMEOUT):
                 raise TimeoutError

@@ -63,7 +63,7 @@ class Nvidia(
         from fastdp.kinds.nvidia.driver import Driver
 
         options, host = self._first_options, self.config.host
-        if roots.is_needless(self.config, options):
+        if roots.can_skip_nvml(self.config, options):
             return []
         driver = Driver(self.config, spec=None)
         look = driver.look(options)

@@ -111,8 +111,8 @@ def node_file(host: Host, path: str) -> str:
     return (host.prefix or host.root) + path
 
 
-def is_needless(config: Config, options: Options) -> bool:
-    """Most nodes of a mixed fleet have no NVIDIA GPU, and load nothing for one."""
+def can_skip_nvml(config: Config, options: Options) -> bool:
+    """Whether NVML can stay unloaded, as on the nodes of a mixed fleet with no NVIDIA GPU."""
     if not config.auto or options.fail_on_init_error:
         return False
     host, is_forced = config.host, options.device_discovery_strategy == "tegra"

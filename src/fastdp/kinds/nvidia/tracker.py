@@ -124,7 +124,7 @@ class Tracker(EventLoop):
                 self._report_at = 0
 
     def _is_idle(self) -> bool:
-        return not self.has_driver and roots.is_needless(self._config, self.options)
+        return not self.has_driver and roots.can_skip_nvml(self._config, self.options)
 
     def _wait(self) -> Event | None:
         return self._watcher.wait(min(self._report_at, self._next_look()) - monotonic())
