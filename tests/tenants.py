@@ -23,7 +23,12 @@ class EvictingServer(ApiServer):
     def add_pod(self, name, uid=None, container=None, **metadata):
         status = {"name": "main", "containerID": f"containerd://{container or container_id(name)}"}
         self.objects[f"{PODS}/{name}"] = {
-            "metadata": {"name": name, "uid": uid or f"{name}-uid", **metadata},
+            "metadata": {
+                "namespace": "team",
+                "name": name,
+                "uid": uid or f"{name}-uid",
+                **metadata,
+            },
             "spec": {"nodeName": "n1"},
             "status": {"containerStatuses": [status]},
         }
@@ -31,10 +36,20 @@ class EvictingServer(ApiServer):
     def reasons(self, pod):
         return [each["reason"] for each in self.events if each["involvedObject"]["name"] == pod]
 
+    def _put_lease(self, path, body):
+        version = self.objects.get(path, {}).get("metadata", {}).get("resourceVersion")
+        if (sent := body["metadata"].get("resourceVersion")) != version:
+            return (409, {"message": "modified"}) if sent else (422, {"message": "no version"})
+        body["metadata"]["resourceVersion"] = str(int(version or 0) + 1)
+        self.objects[path] = body
+        return 200, body
+
     def answer(self, method, path, query, body):
         if path.endswith("/events"):
             self.events.append(body)
             return 201, body
+        if "/leases/" in path and method == "PUT":
+            return self._put_lease(path, body)
         if not path.endswith("/eviction"):
             return super().answer(method, path, query, body)
         if not (pod := self.objects.get(path.removesuffix("/eviction"))):
@@ -45,6 +60,8 @@ class EvictingServer(ApiServer):
             return 429, {"message": "it would violate the pod's disruption budget."}
         if wanted != metadata["uid"]:
             return 409, {"message": "the UID in the precondition does not match"}
+        if "dryRun" in query:
+            return 201, {}
         metadata["deletionTimestamp"] = "2026-01-01T00:00:00Z"
         self.evicted.append(metadata["uid"])
         return (504, {"message": "timeout"}) if self.loses_replies else (201, {})

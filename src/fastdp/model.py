@@ -112,8 +112,13 @@ class Fault(NamedTuple):
     reason: str
     since: float  # Unix time
     is_passing: bool = False  # It ends by itself, unless more bad news comes.
-    cure: str | None = None  # One of reset, bus-reset, reboot and service, where that is known.
+    cure: str | None = None  # One of CURES, where that is known.
     loses_work: bool = True  # False if the pods that are running can go on.
+    drains: bool = False  # It is a cordon whose author wants the pods evicted.
+
+
+CURES = ("rebind", "reset", "bus-reset", "reboot", "service")
+"""Each does more than the one before. `reset` is NVIDIA's own, and `service` needs a person."""
 
 
 Faults = Mapping[str, tuple[Fault, ...]]

@@ -21,6 +21,7 @@ POLICIES = ("none", "balanced", "packed", "distributed")
 APIS = ("dra", "device-plugin")
 REGISTRATIONS = ("kubelet", "watcher")
 MEANS = ("limit", "evict", "compute")
+HEAL_MEANS = ("evict", "repair")
 BYPATH_MODES = ("single", "all", "links", "none")
 CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature", "extra", "cordon")
 NVIDIA_CHECKS = ("xid", "recovery", "ecc", "remap", "fabric", "nvml")
@@ -147,6 +148,20 @@ class EnforceConfig(NamedTuple):
     grace: float  # Seconds.
 
 
+class HealConfig(NamedTuple):
+    means: frozenset[str]  # Out of HEAL_MEANS.
+    dry_run: bool
+    node_limit: int  # GPUs in one window, like `fleet_limit`.
+    fleet_limit: int
+    window: float  # Seconds, like `retry`.
+    retry: float
+    lease: str  # NAMESPACE/NAME. Empty turns the fleet's brake off.
+
+    @property
+    def uses_api(self) -> bool:
+        return "evict" in self.means or bool(self.means and self.lease)
+
+
 class Config(NamedTuple):
     resources: tuple[Resource, ...]  # Those from the flags and from a library user.
     file: str | None
@@ -165,6 +180,7 @@ class Config(NamedTuple):
     resource_naming: str | None  # AMD's strategy, if the flag is given.
     nvidia: NvidiaConfig
     enforce: EnforceConfig
+    heal: HealConfig
     auto: tuple[Resource, ...] = ()  # What --auto adds, unless another resource has the name.
     warnings: tuple[str, ...] = ()  # What the flags say in vain.
 

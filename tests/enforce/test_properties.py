@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from fastdp.allocations.shares import Status
 from fastdp.cluster.api import Api
+from fastdp.cluster.pods import Pods
 from fastdp.enforce.evictor import Evictor
 from fastdp.enforce.monitor import NO_EVIDENCE
 from fastdp.enforce.offences import Gpu, examine
-from fastdp.enforce.pods import Pods
 from fastdp.inventory.terms import Allocation, Holder, Terms
 from fastdp.model import Container, Sample, Use
 

@@ -9,14 +9,16 @@ from fastdp.model import Error
 from fastdp.runtime import logs
 from fastdp.settings import Resource
 
-_COMMANDS = ("list", "status", "check", "cordon", "uncordon", "clear", "pause", "resume", "demo")
+_ON_A_DEVICE = ("cordon", "uncordon", "drain", "repair", "clear")
+_COMMANDS = ("list", "status", "check", *_ON_A_DEVICE, "pause", "resume", "demo")
 _USAGE = """\
 fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
   fastdp status [--watch|--json]  show what the running daemon sees
   fastdp check [flags]            validate flags and a config; needs no hardware
   fastdp cordon DEVICE            take it out of service [--reason TEXT]; fastdp uncordon undoes it
-  fastdp clear DEVICE             end a lasting fault, such as a wedge, or forget a missing GPU
+  fastdp drain|repair DEVICE      with --heal: cordon it and evict its pods, or reset it now
+  fastdp clear DEVICE             end a lasting fault or a quarantine, or forget a missing GPU
   fastdp pause|resume             let go of NVIDIA's driver, as for a reset, or take it up again
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
@@ -58,11 +60,19 @@ def run(
             from fastdp.cli.cordon import uncordon
 
             uncordon(to_config(given, plugins), device)
+        case ["drain", device]:
+            from fastdp.cli.heal import drain
+
+            drain(to_config(given, plugins), device, given.reason)
+        case ["repair", device]:
+            from fastdp.cli.heal import repair
+
+            repair(given.state_dir, device)
         case ["clear", device]:
             from fastdp.cli.clear import clear
 
             clear(given.state_dir, device)
-        case ["cordon" | "uncordon" | "clear" as command]:
+        case [command] if command in _ON_A_DEVICE:
             raise Error(f"{command} needs a DEVICE: a bus address, or a name like card0")
         case ["pause" | "resume" as verb]:
             from fastdp.cli import pause

@@ -19,7 +19,8 @@ from fastdp.runtime.text import one_line
 from fastdp.settings import Config
 
 
-def cordon(config: Config, device: str, reason: str) -> None:
+def cordon(config: Config, device: str, reason: str, *, drains: bool = False) -> list[str]:
+    """Returns the names under which it has stored cordons."""
     cordons, reason = Cordons(config.state_dir), one_line(" ".join(reason.split()))
     if len(reason.encode()) >= MAX_REASON_BYTES:
         raise Error(f"--reason: longer than the limit of {MAX_REASON_BYTES - 1} bytes")
@@ -27,11 +28,11 @@ def cordon(config: Config, device: str, reason: str) -> None:
     if ask_daemons(config.state_dir, device.strip()).ignores_cordons:
         raise Error(f"the daemon that has {device!r} runs with --disable-checks cordon")
     gpus = {name for name in matches if "/" not in name}
-    for name, reached_by in matches.items():
-        if name not in gpus and gpus.intersection(reached_by):
-            continue  # This is a GPU's node, and the GPU's cordon reaches it.
+    # A GPU's cordon reaches its nodes too.
+    names = [name for name, by in matches.items() if name in gpus or gpus.isdisjoint(by)]
+    for name in names:
         try:
-            if not cordons.add(name, reason) and reason:
+            if not cordons.add(name, reason, drains=drains) and reason:
                 _tell("fastdp: warning: the reason is not saved, since the disk is full")
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
@@ -48,6 +49,7 @@ def cordon(config: Config, device: str, reason: str) -> None:
     if not out:
         why = "no daemon offers it" if reached is not None else "no running daemon answers"
         _tell(f"fastdp: warning: no device left service, since {why}")
+    return names
 
 
 def uncordon(config: Config, device: str) -> None:

@@ -15,6 +15,7 @@ from fastdp.runtime.text import gibibytes, one_line, table
 from fastdp.settings import Config
 
 Record = dict[str, Any]
+_HISTORY = 10  # Lines for each GPU. --json has more.
 
 
 def run(config: Config, *, as_json: bool, watch: bool) -> None:
@@ -59,11 +60,17 @@ def _merge(one: Record, other: Record) -> Record:
         "other_holders": [h for h in _other_holders(one, other) if h["name"] not in every],
         **{key: _union(one.get(key, []), other.get(key, [])) for key in ("missing", "notices")},
         "unserved": [gpu for gpu in one.get("unserved", ()) if gpu in other.get("unserved", ())],
+        "healing": max(one.get("healing"), other.get("healing"), key=_brakes_pulled),
         "refused_edit": one["refused_edit"] or other["refused_edit"],
         "sampled": one["sampled"] or other["sampled"],
         "usage": one["usage"] + [use for use in other["usage"] if use["device"] in names],
         "evictions": one["evictions"] + other["evictions"],
     }
+
+
+def _brakes_pulled(healing: Record | None) -> int:
+    """Instances share their cases, but only the one in charge knows of the brakes."""
+    return len(healing["brakes"]) if healing else -1
 
 
 def _union(one: list[Record], other: list[Record]) -> list[Record]:
@@ -104,6 +111,8 @@ def _describe(state: Record) -> str:
         parts.append(one_line(f"{name} is in no resource, and is unhealthy: {fault['reason']}."))
     if lines := list(map(one_line, _problems(state))):
         parts.append("\n".join(lines))
+    if healing := state.get("healing"):
+        parts.extend(_healing(healing))
     if pods := _pods(held, state["usage"]):
         heads = "POD", "CONTAINER", "DEVICE", "SHARE", "BUSY", "MEMORY", "LIMIT", "ENFORCED", "NOTE"
         parts.append(table([heads, *pods]))
@@ -116,6 +125,15 @@ def _describe(state: Record) -> str:
     if any(device["address"] for device in devices):
         parts.append(graph.draw(devices).rstrip())
     return "\n\n".join(parts)
+
+
+def _healing(healing: Record) -> Iterator[str]:
+    yield f"Healing: {', '.join(healing['means'])}{', as a dry run' * healing['dry_run']}."
+    for gpu in healing["devices"]:
+        name, note = gpu["address"] or gpu["name"], gpu["note"] and f": {gpu['note']}"
+        lines = [f"{gpu['name']}{f' ({name})' * bool(gpu['address'])} is {gpu['state']}{note}."]
+        lines += [f"  {each['time']}  {each['text']}" for each in gpu["history"][-_HISTORY:]]
+        yield "\n".join(map(one_line, lines))
 
 
 def _problems(state: Record) -> Iterator[str]:

@@ -35,9 +35,13 @@ def summarize(snapshot: Snapshot, roster: Roster) -> Json:
             (cordoned if only_cordoned else faulty).append(f"{unit}: {explain(faults)}")
     healthy = sum(not faults for _, faults in devices)
     counts = f"{healthy} healthy, {len(faulty)} unhealthy, {len(cordoned)} cordoned"
+    reason = "DeviceFault" if faulty else "DeviceCordoned" if cordoned else "DevicesHealthy"
+    # Only healing says so, since a fault may pass, and other tools may act on this reason.
+    verdicts = (fault for each in snapshot.causes.get("heal", {}).values() for fault in each)
+    needs_reboot = faulty and any(fault.cure == "reboot" for fault in verdicts)
     return {
         "status": str(bool(faulty)),
-        "reason": "DeviceFault" if faulty else "DeviceCordoned" if cordoned else "DevicesHealthy",
+        "reason": "RebootRequired" if needs_reboot else reason,
         "message": one_line(". ".join([counts, *faulty, *cordoned]))[:MAX_MESSAGE],
     }
 

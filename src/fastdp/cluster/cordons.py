@@ -1,4 +1,4 @@
-"""Cordons by annotation: `cordon.fastdp/DEVICE: REASON` on the Node."""
+"""Cordons by annotation: `cordon.fastdp/DEVICE: REASON` on the Node, or `drain.fastdp/DEVICE`."""
 
 import logging
 import threading
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fastdp.cluster.events import Event
 from fastdp.cluster.node import NodeWatch, state_path
+from fastdp.health.cordons import cordon_fault
 from fastdp.host import statefile
 from fastdp.inventory.lookup import look_up
 from fastdp.inventory.placement import Entry
@@ -17,7 +18,7 @@ from fastdp.parsing import values
 
 log = logging.getLogger(__name__)
 
-PREFIX = "cordon.fastdp/"
+_CORDON, _DRAIN = "cordon.fastdp/", "drain.fastdp/"
 _MAX_REASON = 512
 
 
@@ -26,6 +27,7 @@ class Cordon(NamedTuple):
     since: float
     targets: tuple[str, ...] = ()
     """What its name meant when it first matched. A name like card0 can pass to another GPU."""
+    drains: bool = False
 
 
 class NodeCordons:
@@ -64,18 +66,19 @@ class NodeCordons:
 
     def _read(self, annotations: Mapping[str, str]) -> dict[str, Cordon]:
         cordons = {}
-        for key, text in annotations.items():
-            if key.startswith(PREFIX):
-                name, reason = key.removeprefix(PREFIX), " ".join(text.split())[:_MAX_REASON]
+        for key, text in sorted(annotations.items()):  # So a drain outranks a cordon.
+            if key.startswith((_CORDON, _DRAIN)):
+                name, reason = key.partition("/")[2], " ".join(text.split())[:_MAX_REASON]
                 old = (self._cordons or {}).get(name, Cordon("", time.time()))
-                cordons[name] = old._replace(reason=reason)
+                cordons[name] = old._replace(reason=reason, drains=key.startswith(_DRAIN))
         return cordons
 
     def _warn_of_unmatched(self, cordons: Mapping[str, Cordon], entries: Sequence[Entry]) -> None:
         unmatched = {name for name, cordon in cordons.items() if not cordon.targets}
         for name in sorted(unmatched - self._unmatched):
             known = ", ".join(str(entry.unit) for entry in entries[:16])
-            message = f"the annotation {PREFIX}{name} matches no device; there is {known or 'none'}"
+            key = (_DRAIN if cordons[name].drains else _CORDON) + name
+            message = f"the annotation {key} matches no device; there is {known or 'none'}"
             log.warning("%s", message)
             self._record(Event("Warning", "CordonMatchesNoDevice", message))
         self._unmatched = unmatched
@@ -90,10 +93,9 @@ def _pin(name: str, cordon: Cordon, entries: Sequence[Entry]) -> Cordon:
 
 def _faults(cordons: Mapping[str, Cordon]) -> Faults:
     faults: dict[str, tuple[Fault, ...]] = {}
-    for name, (reason, since, targets) in cordons.items():
-        text = f"cordoned by annotation: {reason}" if reason else "cordoned by annotation"
+    for name, (reason, since, targets, drains) in cordons.items():
+        cordon = cordon_fault(reason, since, drains=drains, how=" by annotation")
         for target in targets or [_spelled_out(name)]:
-            cordon = Fault("cordon", text, since, loses_work=False)
             faults[target] = (*faults.get(target, ()), cordon)
     return faults
 
@@ -108,6 +110,11 @@ def _spelled_out(name: str) -> str:
 
 def _decode(record: dict[str, Any]) -> dict[str, Cordon]:
     return {
-        name: Cordon(str(each["reason"]), float(each["since"]), tuple(map(str, each["targets"])))
+        name: Cordon(
+            str(each["reason"]),
+            float(each["since"]),
+            tuple(map(str, each["targets"])),
+            each.get("drains") is True,
+        )
         for name, each in record["cordons"].items()
     }

@@ -58,7 +58,7 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
         allow_ids=given.allow_ids or None,
         deny_ids=given.deny_ids,
     )
-    cdi = settings.Cdi(given.cdi_dir, given.cdi_render_group)
+    cdi, heal = settings.Cdi(given.cdi_dir, given.cdi_render_group), _heal(given)
     config = Config(
         resources=(),
         file=given.config or None,
@@ -78,11 +78,12 @@ def to_config_anywhere(given: Flags, plugins: Sequence[Resource] = ()) -> Config
         cdi=cdi if given.cdi else None,
         dra=_dra(given),
         observe=_observe(given),
-        cluster=_cluster(given),
+        cluster=_cluster(given, heal),
         check_period=given.allocation_check_period,
         nvidia=_nvidia(given),
         resource_naming=given.resource_naming_strategy,
         enforce=_enforce(given),
+        heal=heal,
     )
     others = [
         *_devices(given, config),
@@ -138,6 +139,24 @@ def _enforce(given: Flags) -> settings.EnforceConfig:
     return settings.EnforceConfig(given.enforce, given.enforce_grace)
 
 
+def _heal(given: Flags) -> settings.HealConfig:
+    if given.heal_dry_run and not given.heal:
+        raise Error("--heal-dry-run needs --heal")
+    if "evict" in given.heal and given.dra_evict:
+        raise Error("--heal evict does not go with --dra-evict, which obeys no budget or brake")
+    if "evict" in given.heal and "cordon" in given.disable_checks:
+        raise Error("--heal evict does not go with --disable-checks cordon")
+    return settings.HealConfig(
+        given.heal,
+        given.heal_dry_run,
+        node_limit=given.heal_node_limit,
+        fleet_limit=given.heal_fleet_limit,
+        window=given.heal_window,
+        retry=given.heal_retry,
+        lease=given.heal_lease,
+    )
+
+
 def _observe(given: Flags) -> settings.ObserveConfig:
     if given.usage and not given.query_port:
         raise Error("--usage needs --query-port, which is where it shows")
@@ -151,7 +170,7 @@ def _observe(given: Flags) -> settings.ObserveConfig:
     )
 
 
-def _cluster(given: Flags) -> settings.ClusterConfig:
+def _cluster(given: Flags, heal: settings.HealConfig) -> settings.ClusterConfig:
     if given.node_cordons and "cordon" in given.disable_checks:
         raise Error("--node-cordons does not go with --disable-checks cordon")
     node = (given.hostname_override or os.environ.get("NODE_NAME", "")).strip().lower()
@@ -166,8 +185,8 @@ def _cluster(given: Flags) -> settings.ClusterConfig:
         node=node,
         labels=None if given.node_labels is None else tuple(labels.items()),
         delete_rejected=given.delete_rejected_pods,
-        events=given.events,
-        cordons=given.node_cordons,
+        events=given.events or heal.uses_api,
+        cordons=given.node_cordons or "evict" in heal.means,
     )
 
 

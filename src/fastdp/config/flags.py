@@ -19,6 +19,9 @@ from fastdp.model import Error
 from fastdp.parsing import names, values
 from fastdp.runtime import logs
 
+_CHECKS = settings.CHECKS + settings.NVIDIA_CHECKS
+_MAX_FLEET_LIMIT = 200  # Twice as many names must fit in one annotation.
+
 
 def _one_of(*choices: str) -> Callable[[str], str]:
     return partial(values.choice, choices=choices)
@@ -49,12 +52,21 @@ def _id_list(text: str) -> frozenset[int]:
     return frozenset(map(values.hardware_id, values.words(text)))
 
 
-def _checks(text: str) -> frozenset[str]:
-    return frozenset(map(_one_of(*settings.CHECKS, *settings.NVIDIA_CHECKS), values.words(text)))
+def _some_of(*choices: str) -> Callable[[str], frozenset[str]]:
+    return lambda text: frozenset(map(_one_of(*choices), values.words(text)))
 
 
-def _means(text: str) -> frozenset[str]:
-    return frozenset(values.choice(word, settings.MEANS) for word in values.words(text))
+def _fleet_limit(text: str) -> int:
+    if (limit := values.number(text)) > _MAX_FLEET_LIMIT:
+        raise Error(f"{limit}: the most is {_MAX_FLEET_LIMIT}")
+    return limit
+
+
+def _lease(text: str) -> str:
+    namespace, _, name = text.partition("/")
+    if text and not (names.is_domain(namespace, 63) and names.is_domain(name)):
+        raise Error(f"{text[:80]!r}: expected NAMESPACE/NAME")
+    return text
 
 
 def _domain(text: str) -> str:
@@ -135,7 +147,7 @@ class Flags(FlagSet):
     dra_evict = Switch("evict the pods of an unhealthy GPU")
 
     _enforce = Heading("Enforcing shares")
-    enforce = SetFlag("LIST", ",".join(settings.MEANS), _means)
+    enforce = SetFlag("LIST", ",".join(settings.MEANS), _some_of(*settings.MEANS))
     enforce_grace = Flag("TIME", "from a warning to the eviction", _seconds(0.1), "30s")
 
     _health = Heading("Health")
@@ -143,12 +155,27 @@ class Flags(FlagSet):
     health_hold_down = Flag(
         "TIME", "how long a polled fault must be gone to clear", values.seconds, "15s"
     )
-    disable_checks = SetFlag("LIST", ",".join(settings.CHECKS + settings.NVIDIA_CHECKS), _checks)
+    disable_checks = SetFlag("LIST", ",".join(_CHECKS), _some_of(*_CHECKS))
     health_management = Switch("check temperatures too")
     temp_limit = OptionalFlag("C", "for every sensor", values.number, str(settings.TEMP_LIMIT))
     gpu_temp_limit = OptionalFlag("C", "for the GPU's own", values.number, str(settings.TEMP_LIMIT))
     memory_temp_limit = OptionalFlag(
         "C", "for its memory's", values.number, str(settings.TEMP_LIMIT)
+    )
+
+    _heal = Heading("Healing")
+    heal = SetFlag(
+        "LIST",
+        "evict,repair: move a failed GPU's pods, and reset it",
+        _some_of(*settings.HEAL_MEANS),
+    )
+    heal_dry_run = Switch("only report what would be done")
+    heal_node_limit = Flag("N", "GPUs to heal on this node in one window", values.number, "4")
+    heal_fleet_limit = Flag("N", "the same on all nodes together", _fleet_limit, "10")
+    heal_window = Flag("TIME", "of those limits", _seconds(1), "10m")
+    heal_retry = Flag("TIME", "between two repairs of one GPU", _seconds(0.1), "1m")
+    heal_lease = Flag(
+        "NS/NAME", "of the fleet's brake, or empty", _lease, "kube-system/fastdp-heal"
     )
 
     _operate = Heading("Operating it (all off by default)")
@@ -203,7 +230,7 @@ class Flags(FlagSet):
     plugin_directory = OptionalFlag("DIR", "generic-device-plugin's", _future_directory)
     json = Switch("for commands that print")
     watch = Switch("for status")
-    reason = Flag("TEXT", "for cordon", str)
+    reason = Flag("TEXT", "for cordon and drain", str)
     wsl = Switch("Intel's; refused")
     xpumd_endpoint = Flag("PATH", "Intel's; refused", str)
     logtostderr = Switch("klog's; ignored")

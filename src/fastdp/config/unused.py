@@ -26,6 +26,9 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
             "with its check disabled",
         ),
         "enforce-grace": (evicts, "without --enforce evict"),
+        "heal-node-limit heal-window heal-lease": (given.heal, "without --heal"),
+        "heal-fleet-limit": (given.heal and given.heal_lease, "without --heal and its lease"),
+        "heal-retry": ("repair" in given.heal, "without --heal repair"),
         "sample-period": (given.usage or evicts, "without --usage or --enforce evict"),
         "query-addr": (given.query_port, "without --query-port"),
         "monitoring-mode": (given.enable_monitoring, "without --enable-monitoring"),
@@ -44,7 +47,7 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
         "log-level": (not given.v, "beside -v"),
         "json": (command in ("list", "status"), "outside `list` and `status`"),
         "watch": (command == "status", "outside `status`"),
-        "reason": (command == "cordon", "outside `cordon`"),
+        "reason": (command in ("cordon", "drain"), "outside `cordon` and `drain`"),
         "logtostderr alsologtostderr stderrthreshold vmodule": (False, "in fastdp"),
     }
     present = given.names()

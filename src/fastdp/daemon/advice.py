@@ -30,7 +30,8 @@ class Advisor:
         roster.subscribe(self.worker.wake)
 
     def note(self, snapshot: Snapshot) -> None:
-        seen = snapshot.placement, snapshot.causes.get("cordon"), snapshot.reservations.keys()
+        cordons = snapshot.causes.get("cordon"), snapshot.causes.get("annotation")
+        seen = snapshot.placement, cordons, snapshot.reservations.keys()
         if seen != self._seen:
             self._seen = seen
             self.worker.wake()
@@ -53,6 +54,9 @@ class Advisor:
             *warnings(config, snapshot.placement),
             *(f"the cordon file for {name} matches no device" for name in sorted(cordons)),
         ]
+        is_drained = any(fault.drains for each in snapshot.faults.values() for fault in each)
+        if is_drained and "evict" not in config.heal.means:
+            texts.append("a drain only cordons its device, since fastdp lacks --heal evict")
         ailing = [
             Notice("DeviceNeedsAttention", f"{unit} stays in service, but {text}")
             for unit, kind, *_ in snapshot.placement.entries

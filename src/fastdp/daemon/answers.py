@@ -1,6 +1,7 @@
 """What the running daemon answers to the commands. It is imported at the first of them."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fastdp.daemon import listing
 from fastdp.daemon.core import Core
@@ -13,10 +14,13 @@ from fastdp.model import Error, explain
 from fastdp.observe.control import Answer, Reached
 from fastdp.observe.view import Record, View
 
+if TYPE_CHECKING:
+    from fastdp.heal.desk import Desk
+
 
 class Answers:
-    def __init__(self, core: Core, view: View) -> None:
-        self._core, self._view = core, view
+    def __init__(self, core: Core, view: View, desk: "Desk | None") -> None:
+        self._core, self._view, self._desk = core, view, desk
         self.verbs: dict[str, Callable[[str], object]] = {
             "look_up": self._look_up,
             "reach": self._reach,
@@ -24,6 +28,9 @@ class Answers:
             "status": self._status,
             "pause": lambda _: self._with_drivers(lambda kind: kind.pause()),
             "resume": lambda _: self._with_drivers(lambda kind: kind.resume()),
+            "healing": lambda _: desk and desk.report(),
+            "drain": lambda name: desk and desk.drain(name),
+            "repair": self._repair,
             "list": lambda _: listing.describe(core.config, core.snapshot(), knows_health=True),
         }
 
@@ -47,8 +54,19 @@ class Answers:
 
     def _clear(self, name: str) -> list[clearing.Cleared]:
         core = self._core
+        try:
+            pardoned = self._desk.clear(name) if self._desk else []
+        except (Error, OSError) as error:
+            pardoned = [clearing.Cleared(name, "", str(error))]
         forgotten = clearing.forget(core.snapshot(), core.roster, core.reconciler.unlist, name)
-        return forgotten or clearing.clear(core.snapshot, core.health.table, name)
+        return pardoned + (forgotten or clearing.clear(core.snapshot, core.health.table, name))
+
+    def _repair(self, name: str) -> Record | None:
+        try:
+            is_on = "repair" in self._core.config.heal.means
+            return self._desk.repair(name) if self._desk and is_on else None
+        except (Error, OSError) as error:
+            return {"error": str(error)}
 
     def _with_drivers(self, act: Callable[[HoldsDriver], bool]) -> Record:
         kinds = (each for each in self._core.kinds.loaded.values() if isinstance(each, HoldsDriver))

@@ -35,9 +35,12 @@ class Cluster:
         if config.delete_rejected:
             self._delete_rejected()
 
-    def warn(self, reason: str, message: str) -> None:
+    def record(self, event: Event) -> None:
         if self._core.config.cluster.events:
-            self._recorder.record(Event("Warning", reason, message))
+            self._recorder.record(event)
+
+    def warn(self, reason: str, message: str) -> None:
+        self.record(Event("Warning", reason, message))
 
     def apply_cordons(self) -> None:
         """Call it once the devices are known, and before they are offered."""

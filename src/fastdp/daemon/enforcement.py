@@ -84,17 +84,16 @@ class Enforcer:
 
     def _evict(self) -> Callable[[Sample], None]:
         from fastdp.cluster.api import Api
+        from fastdp.cluster.pods import Pods
         from fastdp.enforce.evictor import Evictor
-        from fastdp.enforce.locks import Locks
         from fastdp.enforce.monitor import Monitor
-        from fastdp.enforce.pods import Pods
+        from fastdp.host.locks import Locks
 
         core, config = self._core, self._core.config
         period = config.observe.sample_period
         max_age, compute = 2 * period + 3, "compute" in config.enforce.means
-        # It has a client of its own, since a budget's Retry-After would make Prepare wait too.
         pods = Pods(Api(config.cluster.kubeconfig), config.cluster.node)
-        locks = Locks(config.state_dir)
+        locks = Locks(config.state_dir, "evict-v1", "--enforce evict")
         monitor = Monitor(
             core.snapshot,
             core.refreshed,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fastdp.daemon.cluster import Cluster
     from fastdp.daemon.enforcement import Enforcer
     from fastdp.dra.driver import Driver
+    from fastdp.heal.desk import Desk
     from fastdp.observe.view import View
 
 _DISK_WAIT = 1.0  # Seconds that a hung state disk may delay the first list.
@@ -39,6 +40,7 @@ class Features:
         self._uses = self._sample_usage() if samples else None
         if config.cluster.is_used or (config.dra and config.dra.evict):
             self._workers |= self.connect().workers
+        self._desk = self._heal() if config.heal.means else None
         if observe.query_port or observe.listen:
             from fastdp.daemon.listeners import open_queries
 
@@ -99,11 +101,18 @@ class Features:
         self._workers |= enforcer.workers
         return enforcer
 
+    def _heal(self) -> "Desk":
+        from fastdp.daemon.healing import wire
+
+        record = self._cluster.record if self._cluster else lambda _: None
+        self._workers["heal"], desk = wire(self._core, record, lambda: self._drivers)
+        return desk
+
     @cached_property
     def _answers(self) -> "Answers":
         from fastdp.daemon.answers import Answers
 
-        return Answers(self._core, self._view)
+        return Answers(self._core, self._view, self._desk)
 
     @cached_property
     def _view(self) -> "View":
@@ -121,6 +130,7 @@ class Features:
             lambda: self._refusal,
             self._uses,
             self._enforcer,
+            self._desk,
         )
 
     def unready(self) -> list[str]:

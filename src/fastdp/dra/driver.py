@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Sequence
 
 from fastdp.allocations.claims import Claim
@@ -22,6 +23,8 @@ from fastdp.dra.slices import Publisher
 from fastdp.host.files import ensure_folder
 from fastdp.host.follow import RESCAN_PERIOD
 from fastdp.host.watch import Watcher
+from fastdp.inventory.kind import Item
+from fastdp.inventory.terms import Holder
 from fastdp.kubelet import podresources
 from fastdp.kubelet.endpoint import Endpoint
 from fastdp.kubelet.handover.peers import Peer, Status
@@ -118,7 +121,7 @@ class Driver:
             self._specs,
             *([self._slices, self._releaser, watch] if api else []),
         ]
-        self._is_open = False
+        self._is_open, self._refused = False, deque[Holder](maxlen=256)
         if not api:
             log.warning(
                 "%s: serving its claims until they end, but cannot withdraw its slices", name
@@ -151,6 +154,14 @@ class Driver:
     def is_needed(self) -> bool:
         return self._plugin.is_needed()
 
+    def shows_fault(self, item: Item) -> bool:
+        """Whether the slices that we last wrote keep new claims from the device."""
+        return item.unit.key in self._publisher.shown.faults
+
+    def turned_away(self, item: Item) -> list[Holder]:
+        """The claims that were lately refused the device, since it was unhealthy."""
+        return [holder for holder in self._refused.copy() if holder.ids[0] in item.ids]
+
     def check_specs(self) -> None:
         self._guard.wake()
 
@@ -168,7 +179,10 @@ class Driver:
     def _on_refused(self, claim: Claim, device: str, refusal: Refused) -> None:
         if refusal.cause != "unhealthy":
             self._releaser.wake()
-        elif self._evictions:
+            return
+        new = set(claim.holders(self.name)) - set(self._refused.copy())
+        self._refused.extend([each for each in new if each.ids == (device,)])
+        if self._evictions:
             self._evictions.note_refused(device, (claim.namespace, claim.name))
             self._slices.wake()
 

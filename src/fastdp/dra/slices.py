@@ -40,6 +40,7 @@ class Publisher:
         self._no_memory, self._rivalry = WarnOnce(log), Rivalry(style.driver, notices)
         self._has_tried_taints = False
         self._dropped: set[str] = set()  # Fields whose feature gates are off.
+        self.shown = Snapshot()  # What the slices showed after the last sync.
         self._stored: dict[str, Devices] = {}  # The server's version of what we sent.
 
     def watch(self, changed: Callable[[], object]) -> None:
@@ -50,10 +51,11 @@ class Publisher:
 
     def sync(self, may_write: Callable[[], bool]) -> None:
         with self._api.version() as version:
-            dropped = None
+            dropped, snapshot = None, self._snapshot()
             while dropped != self._dropped:  # A dropped field changes what we publish.
                 dropped = set(self._dropped)
                 self._sync(version, may_write)
+            self.shown = snapshot
             if self._evictions and not self._has_tried_taints:
                 self._try_taints(version)
 

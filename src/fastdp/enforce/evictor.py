@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from fastdp.allocations.shares import Status, Tenant
+from fastdp.cluster.pods import Pods, Spared, is_leaving, is_static
 from fastdp.enforce.monitor import Evidence
 from fastdp.enforce.offences import MIN_SAMPLES, Offence, Streak
-from fastdp.enforce.pods import Pods, Spared
-from fastdp.model import Container, Error
+from fastdp.model import Container, Error, Pod
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Evictor:
                 uid, warning = self._identify(offence), self._warnings.get(offence.key)
                 if not warning or warning.uid != uid:
                     self._warn(offence, uid)
-                elif may_evict and not self._pods.is_leaving(offence.tenant):
+                elif may_evict and not self._is_leaving(offence.tenant):
                     self._evict(streak, uid)
                     may_evict = False
             except Error as error:
@@ -111,13 +111,25 @@ class Evictor:
         return streak.last - max(streak.first, warning.time) < self._grace
 
     def _identify(self, offence: Offence) -> str:
-        ids, (namespace, pod, _) = self._source.evidence().sample.container_ids, offence.tenant
-        measured = (ids.get(Container(namespace, pod, name), ()) for name in offence.containers)
-        return self._pods.identify(offence.tenant, {each for own in measured for each in own})
+        """The UID of the pod whose containers were measured. Its name may be another's by now."""
+        ids, pod = self._source.evidence().sample.container_ids, _pod(offence.tenant)
+        measured = {i for name in offence.containers for i in ids.get(Container(*pod, name), ())}
+        found = self._pods.get(pod)
+        lists = (f"{kind}Statuses" for kind in ("container", "initContainer", "ephemeralContainer"))
+        statuses = (status for name in lists for status in found.get("status", {}).get(name, ()))
+        running = {status.get("containerID", "").rpartition("/")[2] for status in statuses}
+        if not (measured and measured <= running):
+            raise Spared("the API server shows no such pod with the containers that were measured")
+        if is_static(found):
+            raise Spared("it is a static pod, which an eviction does not stop")
+        return str(found["metadata"]["uid"])
+
+    def _is_leaving(self, tenant: Tenant) -> bool:
+        return is_leaving(self._pods.get(_pod(tenant)))
 
     def _warn(self, offence: Offence, uid: str) -> None:
         message = f"The pod {offence.description}. It is evicted if that lasts {self._grace:g}s."
-        self._pods.record(offence.tenant, uid, "GpuShareExceeded", message)
+        self._pods.record(_pod(offence.tenant), uid, "GpuShareExceeded", message)
         self._warnings[offence.key] = _Warning(uid, self._clock())
         self._note(offence, "warned")
 
@@ -125,18 +137,16 @@ class Evictor:
         offence = streak.offence
         # The API server says who is leaving, so this holds for another instance's evictions too.
         for other in self._source.evidence().findings.statuses:
-            if other.device == offence.tenant.device and self._pods.is_leaving(other):
+            if other.device == offence.tenant.device and self._is_leaving(other):
                 raise Error(f"waiting for {other.namespace}/{other.pod} to leave the GPU")
         # Those calls may have been slow, and the pod may have freed its memory meanwhile.
         if (offence.key, streak.first) not in {(s.offence.key, s.first) for s in self._confirmed()}:
             raise Error("the latest samples do not confirm it")
-        self._pods.evict(offence.tenant, uid)
+        self._pods.evict(pod := _pod(offence.tenant), uid)
         self._note(offence, "evicted")
         self._on_evicted(offence)
         try:
-            self._pods.record(
-                offence.tenant, uid, "GpuShareEvicted", f"The pod {offence.description}."
-            )
+            self._pods.record(pod, uid, "GpuShareEvicted", f"The pod {offence.description}.")
         except Error as error:
             log.warning("cannot record the eviction of %s: %s", offence.tenant, error)
 
@@ -145,3 +155,7 @@ class Evictor:
             self._notes[offence.tenant] = note
             namespace, pod, _ = offence.tenant
             log.warning("%s/%s %s: %s", namespace, pod, offence.description, note)
+
+
+def _pod(tenant: Tenant) -> Pod:
+    return Pod(tenant.namespace, tenant.pod)

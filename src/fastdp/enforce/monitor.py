@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
 from fastdp.allocations.shares import Status
-from fastdp.enforce.locks import Locks
 from fastdp.enforce.offences import Findings, Gpu, Streaks, examine, extend
+from fastdp.host.locks import Locks
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import Error, Sample
+from fastdp.parsing.names import slug
 from fastdp.runtime.logs import WarnOnce
 from fastdp.runtime.text import describe
 
@@ -78,7 +79,8 @@ class Monitor:
             served = (
                 rs for plugin, rs in snapshot.placement.plugins.items() if not self._defers(plugin)
             )
-            ours = self._locks.take({each.name for resources in served for each in resources})
+            names = {slug(each.name): each.name for resources in served for each in resources}
+            ours = {names[each] for each in self._locks.take(names.keys())}
             if sample.uses and not snapshot.knows_pods:
                 raise Error("the kubelet has not said who holds what")
             gpus = list(_gpus(snapshot, ours, sample))

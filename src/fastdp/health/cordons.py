@@ -1,6 +1,7 @@
 """Cordons: the file STATE_DIR/cordon-v1/NAME takes a device out of service. Its text says why.
 
 NAME is a GPU's bus address, or the percent-encoded name of any other device or of a device node.
+A later line that is just `drain.fastdp` asks for the device's pods to be evicted too.
 """
 
 import contextlib
@@ -16,6 +17,17 @@ from fastdp.parsing import values
 log = logging.getLogger(__name__)
 
 MAX_REASON_BYTES = 4096
+_DRAIN = "drain.fastdp"
+_MAX_BYTES = MAX_REASON_BYTES + len(f"{_DRAIN}\n")
+
+
+def cordon_fault(reason: str, since: float, *, drains: bool, how: str = "") -> Fault:
+    state, reason = (
+        ("cordoned for a drain" if drains else "cordoned") + how,
+        " ".join(reason.split()),
+    )
+    text = f"{state}: {reason}" if reason else state
+    return Fault("cordon", text, since, loses_work=False, drains=drains)
 
 
 class Cordons:
@@ -36,12 +48,12 @@ class Cordons:
             except FileNotFoundError:
                 continue
             try:
-                text = files.read_bytes(path, MAX_REASON_BYTES).decode("utf-8-sig")
-                reason = " ".join(text.split())
+                text = files.read_bytes(path, _MAX_BYTES).decode("utf-8-sig")
             except (Error, UnicodeError):  # The file cordons the device whatever it holds.
-                reason = ""
-            text = f"cordoned: {reason}" if reason else "cordoned"
-            cordons[name] = Fault("cordon", text, since, loses_work=False)
+                text = ""
+            first, *later = (line.strip() for line in text.splitlines() or [""])
+            reason = " ".join([first, *(line for line in later if line != _DRAIN)])
+            cordons[name] = cordon_fault(reason, since, drains=_DRAIN in later)
         return cordons
 
     def make_folder(self) -> None:
@@ -49,13 +61,13 @@ class Cordons:
         if not os.path.isdir(self.folder):
             os.makedirs(self.folder)
 
-    def add(self, name: str, reason: str) -> bool:
-        """Returns whether the disk had room for the reason."""
+    def add(self, name: str, reason: str, *, drains: bool = False) -> bool:
+        """Returns whether the disk had room for the reason. A drain cannot do without."""
         path = os.path.join(self.folder, _file_name(name))
         try:
-            files.write_atomically(path, f"{reason}\n")
+            files.write_atomically(path, f"{reason}\n" + f"{_DRAIN}\n" * drains)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if drains or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             os.close(os.open(path, os.O_CREAT, 0o644))
             return False

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 LATENCY_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0)
+HEAL_BOUNDS = (1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
 Key = tuple[str | int, ...]
 """A resource, an event's name, and then the event's labels."""

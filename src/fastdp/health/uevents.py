@@ -1,6 +1,7 @@
 """What each of the kernel's uevents does to a card's verdicts. Pure functions."""
 
 import math
+import re
 
 from fastdp.host import devscan
 from fastdp.inventory.verdicts import Moment, Verdict, Verdicts
@@ -17,6 +18,16 @@ CHECK_OF_SIGNAL = {
     devscan.AER_DONE: "aer",
 }
 _AER_BEGUN = "PCIe error recovery is under way"
+# By the methods that a wedged driver can name, mildest first. xe's own means new firmware.
+_CURES = {"rebind": "rebind", "bus-reset": "bus-reset", "vendor-specific": "service"}
+
+
+def cure(check: str, reason: str, until: float) -> str | None:
+    """What ends a uevent's fault that will not end by itself. Stored faults say no more."""
+    if until < math.inf or check not in CHECK_OF_SIGNAL.values():
+        return None
+    methods = re.findall(r"[\w-]+", reason.partition("(recovery: ")[2])
+    return next((_CURES[each] for each in _CURES if each in methods), "rebind")
 
 
 def on_signal(old: Verdicts, signal: int, detail: str, now: Moment, hold_down: float) -> Verdicts:
@@ -24,9 +35,8 @@ def on_signal(old: Verdicts, signal: int, detail: str, now: Moment, hold_down: f
     held = old.get(check)
 
     def hold(reason: str, seconds: float = math.inf) -> Verdicts:
-        fault = (
-            held.fault if held and held.fault.reason == reason else Fault(check, reason, now.unix)
-        )
+        new = Fault(check, reason, now.unix, cure=cure(check, reason, now.monotonic + seconds))
+        fault = held.fault if held and held.fault.reason == reason else new
         return {**old, check: Verdict(fault, now.monotonic + seconds, announced=True)}
 
     match signal:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from fastdp.health import uevents
 from fastdp.host import Host, boot_id, files, statefile
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Verdict
@@ -101,9 +102,7 @@ def _verdict(record: object) -> Verdict:
             **more,
         } if abs(since) < math.inf:
             until = more.get("until")  # Monotonic time, which holds for the whole boot.
-            return Verdict(
-                Fault(check, reason, since),
-                until if isinstance(until, float) and until >= 0 else math.inf,
-                announced=True,
-            )
+            until = until if isinstance(until, float) and until >= 0 else math.inf
+            fault = Fault(check, reason, since, cure=uevents.cure(check, reason, until))
+            return Verdict(fault, until, announced=True)
     raise ValueError(record)

@@ -107,15 +107,15 @@ def _function(sys: str, device: str) -> Function | None:
         vendor,
         device_id,
         pci_class,
-        driver=_link_name(f"{device}/driver"),
-        iommu_group=_link_name(f"{device}/iommu_group"),
+        driver=link_name(f"{device}/driver"),
+        iommu_group=link_name(f"{device}/iommu_group"),
         numa_node=None if numa_node < 0 else numa_node,
-        pf=_link_name(f"{device}/physfn"),
+        pf=link_name(f"{device}/physfn"),
         devpath=os.path.realpath(device).removeprefix(os.path.realpath(sys)),
     )
 
 
-def _link_name(link: str) -> str | None:
+def link_name(link: str) -> str | None:
     try:
         return os.path.basename(os.readlink(link))
     except FileNotFoundError:

@@ -73,6 +73,31 @@ class HoldsDriver(ABC):
         """Returns whether it was paused."""
 
 
+class Repairs(ABC):
+    """It can reset its hardware. Each method may block, and raises Error or OSError."""
+
+    cures: tuple[str, ...]
+    """Those of `CURES` that it can apply, mildest first."""
+    helpers: tuple[str, ...] = ()
+    """The programs that may have the hardware open, since they let go for a reset."""
+
+    @abstractmethod
+    def reach(self, unit: Unit, units: Sequence[Unit]) -> Set[str]:
+        """The keys or addresses of all that a repair disturbs. Raises Error if none may be made."""
+
+    @abstractmethod
+    def settings(self, unit: Unit, units: Sequence[Unit]) -> Mapping[str, str]:
+        """All that the next two need. It is stored, so another process may do the restoring."""
+
+    @abstractmethod
+    def repair(self, settings: Mapping[str, str], cure: str) -> None:
+        """`restore` follows, whether this returns, raises or is killed."""
+
+    @abstractmethod
+    def restore(self, settings: Mapping[str, str]) -> None:
+        """Puts back whatever `repair` may have changed. Doing it again does no harm."""
+
+
 class LabelsNode(ABC):
     @abstractmethod
     def labels(

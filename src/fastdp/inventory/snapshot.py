@@ -9,7 +9,7 @@ from fastdp.inventory.placement import NOTHING, Placement, as_seen_by
 from fastdp.inventory.terms import Allocation, Terms
 from fastdp.model import NO_FAULTS, Fault, Faults, is_lost
 
-ORIGINS = ("scan", "device", "health", "extra", "cordon", "annotation")
+ORIGINS = ("scan", "device", "health", "extra", "heal", "cordon", "annotation")
 """Where faults come from. A device's faults keep this order, and the first names a DRA taint."""
 
 

@@ -62,7 +62,8 @@ def on_time(old: Verdicts, now: Moment) -> Verdicts:
     new = {check: verdict for check, verdict in old.items() if verdict.until > now.monotonic}
     # Drivers announce the end of only those resets that worked.
     if "reset" in old and old["reset"].announced and "reset" not in new:
-        new["reset"] = Verdict(Fault("reset", "a reset never finished", now.unix), announced=True)
+        fault = Fault("reset", "a reset never finished", now.unix, cure="rebind")
+        new["reset"] = Verdict(fault, announced=True)
     return new
 
 

@@ -9,8 +9,8 @@ from prometheus_client.core import CollectorRegistry, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from fastdp import __version__
-from fastdp.health.counters import LATENCY_BOUNDS
-from fastdp.observe.view import Record, View
+from fastdp.health.counters import HEAL_BOUNDS, LATENCY_BOUNDS
+from fastdp.observe.view import Healing, Record, View
 from fastdp.runtime.losses import LOSSES
 from fastdp.settings import MEANS
 
@@ -44,6 +44,14 @@ _FAMILIES = {
     "container_memory_limit_bytes": "The GPU memory that its share allows, enforced or not.",
     "container_share_enforced": "Whether a means of --enforce is in effect for its share.",
     "evictions_total": "Pods evicted for staying over their share of the device.",
+    "heal_state": "Always 1, for each GPU that healing has not returned to service.",
+    "heal_brake_pulled": "Whether a brake has stopped healing, since too much failed at once.",
+    "heal_evictions_total": "Pods evicted from a failed or drained GPU.",
+    "heal_repairs_total": "Repairs, by whether the GPU then passed its check.",
+}
+_HEAL_TIMES = {
+    "move": "From a fault until the last of its pods has left the GPU.",
+    "repair": "From the start of a repair until the GPU is back in service.",
 }
 
 _Sample = tuple[str, Record, float]
@@ -66,7 +74,8 @@ class Metrics(Collector):
         for name, labels, value in self._samples():
             texts = {k: str(v or "").encode(errors="replace").decode() for k, v in labels.items()}
             families[name].add_sample(f"fastdp_{name}", texts, value)
-        return [*families.values(), self._latency()]
+        healing = self._view.healing
+        return [*families.values(), self._latency(), *(_heal_times(healing) if healing else ())]
 
     def _samples(self) -> Iterator[_Sample]:
         yield "build_info", {"version": __version__}, 1
@@ -105,6 +114,8 @@ class Metrics(Collector):
             yield "device_missing", {"resource": resource, "device": name, "address": address}, 1
         for use in self._view.usage(devices):
             yield from _usage_samples(use)
+        if self._view.healing:
+            yield from _heal_samples(self._view.healing)
 
     def _latency(self) -> Metric:
         family = HistogramMetricFamily(
@@ -153,6 +164,26 @@ def _usage_samples(use: Record) -> Iterator[_Sample]:
         yield "container_memory_bytes", {**labels, "region": region}, size
     for kind in ("compute", "memory") if use["share"] is not None else ():
         yield "container_over_share", {**labels, "of": kind}, kind in use["over_share"]
+
+
+def _heal_samples(healing: Healing) -> Iterator[_Sample]:
+    report, counts = healing.report(), healing.counts()
+    for gpu in (each for each in report["devices"] if each["state"] != "in service"):
+        labels = {"resource": gpu["resource"], "device": gpu["name"], "address": gpu["address"]}
+        yield "heal_state", {**labels, "state": gpu["state"]}, 1
+    for brake in ("node", "fleet"):
+        yield "heal_brake_pulled", {"brake": brake}, brake in report["brakes"]
+    yield "heal_evictions_total", {}, counts.get(("evictions",), 0)
+    for result in ("passed", "failed"):
+        yield "heal_repairs_total", {"result": result}, counts.get(("repairs", result), 0)
+
+
+def _heal_times(healing: Healing) -> Iterator[Metric]:
+    counts, bounds = healing.counts(), [*map(str, map(float, HEAL_BOUNDS)), "+Inf"]
+    for name, text in _HEAL_TIMES.items():
+        totals = accumulate(counts.get((name, index), 0) for index in range(len(bounds)))
+        buckets, seconds = list(zip(bounds, totals, strict=True)), counts.get((name, "ms"), 0) / 1e3
+        yield HistogramMetricFamily(f"fastdp_heal_{name}_seconds", text, buckets, seconds)
 
 
 def _who(record: Record) -> Record:

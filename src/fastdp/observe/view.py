@@ -1,21 +1,27 @@
 """The daemon's state as plain records: what /devices and /usage return, and metrics are made of."""
 
-from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from fastdp.allocations import shares
 from fastdp.allocations.shares import TOLERANCE, Enforcement, Status, Tenant
 from fastdp.health.changelog import ChangeLog
-from fastdp.health.counters import Counters
+from fastdp.health.counters import Counters, Key
 from fastdp.health.notices import Notices
 from fastdp.health.roster import Roster
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot, Wait
 from fastdp.inventory.terms import Allocation, pods_of
 from fastdp.model import Container, Fault, Refusal, Unserved, Use
+from fastdp.runtime.text import iso_time
 
 Record = dict[str, Any]
+
+
+class Healing(Protocol):
+    def report(self) -> Record: ...
+
+    def counts(self) -> Mapping[Key, int]: ...
 
 
 class View(NamedTuple):
@@ -29,6 +35,7 @@ class View(NamedTuple):
     refusal: Callable[[], Refusal | None]
     uses: Callable[[], Sequence[Use]] | None = None  # None unless usage is sampled.
     enforcement: Enforcement | None = None
+    healing: Healing | None = None
 
     def without_pods(self) -> "View":
         def anonymous() -> Snapshot:
@@ -57,10 +64,12 @@ class View(NamedTuple):
             ],
             "unserved": [each._asdict() for each in self.unserved(snapshot)],
             "notices": [
-                {"reason": notice.reason, "message": notice.message, "since": _time(since)}
+                {"reason": notice.reason, "message": notice.message, "since": iso_time(since)}
                 for notice, since in self.notices.current().items()
             ],
-            "refused_edit": refusal and {"reason": refusal.reason, "since": _time(refusal.since)},
+            "healing": self.healing and self.healing.report(),
+            "refused_edit": refusal
+            and {"reason": refusal.reason, "since": iso_time(refusal.since)},
         }
 
     def uses_of(self, devices: Sequence[Record]) -> Record:
@@ -82,7 +91,7 @@ class View(NamedTuple):
 
     def evictions(self) -> list[Record]:
         return [
-            {**each.tenant._asdict(), "of": each.of, "time": _time(each.time)}
+            {**each.tenant._asdict(), "of": each.of, "time": iso_time(each.time)}
             for each in (self.enforcement.evictions() if self.enforcement else ())
         ]
 
@@ -193,11 +202,7 @@ def fault_record(fault: Fault) -> Record:
     return {
         "check": fault.check,
         "reason": fault.reason,
-        "since": _time(fault.since),
+        "since": iso_time(fault.since),
         "loses_work": fault.loses_work,
         "cure": fault.cure,
     }
-
-
-def _time(unix: float) -> str:
-    return datetime.fromtimestamp(min(max(unix, 0), 2**37), UTC).isoformat("T", "seconds")

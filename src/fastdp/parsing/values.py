@@ -8,6 +8,7 @@ from fastdp.parsing import names
 
 INTEL, AMD, NVIDIA = 0x8086, 0x1002, 0x10DE
 _VENDORS = {"intel": INTEL, "amd": AMD, "nvidia": NVIDIA}
+_SECONDS = {"ms": 0.001, "m": 60, "h": 3600}
 # lspci leaves the domain out, nvidia-smi gives it eight digits, and a DRA name has dashes.
 _PCI_SPELLING = r"(?:([0-9a-f]{4,8})[-:])?([0-9a-f]{2})[-:]([0-9a-f]{2})[-.]([0-7])(?:-0x\w{4})?"
 
@@ -108,9 +109,9 @@ def label(text: str) -> tuple[str, str]:
 
 
 def seconds(text: str, least: float = 0) -> float:
-    """From 5, 5s, 500ms or 2m."""
-    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|)", text.lower())
-    if found and (value := float(found[1]) * {"ms": 0.001, "m": 60}.get(found[2], 1)) >= least:
+    """From 5, 5s, 500ms, 2m or 1h."""
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|h|)", text.lower())
+    if found and (value := float(found[1]) * _SECONDS.get(found[2], 1)) >= least:
         return value
     raise _bad(text, f"a time like 5s or 500ms, {least:g}s or more")
 

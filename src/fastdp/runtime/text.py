@@ -1,6 +1,7 @@
 """Text for terminals and logs."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from fastdp.model import Error
 
@@ -18,6 +19,10 @@ def table(rows: Iterable[Iterable[object]]) -> str:
 
 def gibibytes(size: int) -> str:
     return f"{size / 2**30:.3g}Gi"
+
+
+def iso_time(unix: float) -> str:
+    return datetime.fromtimestamp(min(max(unix, 0), 2**37), UTC).isoformat("T", "seconds")
 
 
 def describe(error: Exception) -> str:

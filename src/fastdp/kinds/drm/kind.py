@@ -1,7 +1,7 @@
 """DRM cards and NPUs as a Kind. Parts that only some flags need are imported when first used."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from fastdp.inventory.capabilities import (
     HasSensors,
     KeepsFiles,
     MeasuresUsage,
+    Repairs,
 )
 from fastdp.inventory.kind import HardwareKind, Item, Reporter
 from fastdp.inventory.unit import Facts, Skip, Unit
@@ -27,12 +28,13 @@ from fastdp.settings import Config, Resource
 if TYPE_CHECKING:
     from fastdp.kinds.drm.bypath import LinkFolders
     from fastdp.kinds.drm.facts import FactReader
+    from fastdp.kinds.drm.repair import Repairer
     from fastdp.kinds.drm.usage import Meter
     from fastdp.parsing.document import Value
 
 
-class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, MeasuresUsage):
-    options = ("shares", "memory")
+class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Repairs, MeasuresUsage):
+    options, cures = ("shares", "memory"), ("rebind", "bus-reset")
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
@@ -112,6 +114,18 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
             return None
         return Sensors(unit.detail, self._host.sys, self.config.health).read
 
+    def reach(self, unit: Unit, units: Sequence[Unit]) -> set[str]:
+        return self._repairer.reach(unit.detail, [each.detail for each in units])
+
+    def settings(self, unit: Unit, units: Sequence[Unit]) -> dict[str, str]:
+        return self._repairer.settings(unit.detail)
+
+    def repair(self, settings: Mapping[str, str], cure: str) -> None:
+        self._repairer.repair(settings, cure)
+
+    def restore(self, settings: Mapping[str, str]) -> None:
+        self._repairer.restore(settings)
+
     def describe(self, unit: Unit) -> Facts:
         facts, partition = self._facts.read(unit.detail.gpu), unit.detail.partition
         if facts.driver == "amdgpu":
@@ -152,6 +166,12 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Measur
         from fastdp.kinds.drm.facts import FactReader
 
         return FactReader(self._host)
+
+    @cached_property
+    def _repairer(self) -> "Repairer":
+        from fastdp.kinds.drm.repair import Repairer
+
+        return Repairer(self._host.sys)
 
     @cached_property
     def _meter(self) -> "Meter":

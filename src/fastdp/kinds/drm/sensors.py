@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import re
+from collections.abc import Callable
 from time import monotonic
 
 from fastdp.host import pci
 from fastdp.host.devscan import Card
 from fastdp.host.files import list_folder, read_attribute
-from fastdp.inventory.verdicts import Readings
+from fastdp.inventory.verdicts import Finding, Readings
 from fastdp.settings import HealthConfig
 
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -31,7 +32,7 @@ class Sensors:
 
     def read(self) -> Readings:
         """Leaves out each check that could not look, so that its last verdict stands."""
-        checks = {
+        checks: dict[str, Callable[[], Finding | str | None]] = {
             "survivability": self._in_survivability_mode,
             "bus": self._unreachable,
             "ras": self._new_errors,
@@ -52,16 +53,16 @@ class Sensors:
                     readings[name] = check()
         return readings
 
-    def _in_survivability_mode(self) -> str | None:
+    def _in_survivability_mode(self) -> Finding | None:
         in_mode = os.access(f"{self._device}/survivability_mode", os.F_OK)
-        return "it is in survivability mode" if in_mode else None
+        return Finding("it is in survivability mode", "service") if in_mode else None
 
-    def _unreachable(self) -> str | None:
+    def _unreachable(self) -> Finding | None:
         fault = pci.bus_fault(self._device, is_vf=self._card.is_vf)
         if self._card.driver == "amdgpu" and self._may_suspend():
             self._bus_due = monotonic() + _AUTOSUSPEND_GAP
         self._bus_fault = bool(fault)
-        return fault
+        return Finding(fault, "reboot") if fault else None
 
     def _may_suspend(self) -> bool:
         return read_attribute(f"{self._device}/power/control", 16).startswith(b"auto")

@@ -5,8 +5,9 @@ import itertools
 import logging
 import os
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from fastdp.host.files import list_folder, read_attribute, version
@@ -44,12 +45,29 @@ class Driver:
         self._host, self._checks = config.host, config.health
         self._provider = Provider(config, spec)
         self._found_under: str | None = None  # The setting by which we have seen its files.
-        self._last = Look()
+        self._last, self._is_frozen, self._looking = Look(), False, threading.Lock()
         self._numbers: dict[str | None, int] = {}  # By address. No entry is ever changed.
         self._warnings = defaultdict[object, WarnOnce](partial(WarnOnce, log))
 
     def look(self, options: Options) -> Look:
         """A GPU that does not answer keeps its last record, for as long as it is bound."""
+        with self._looking:
+            is_frozen = self._is_frozen
+            return (
+                self._last._replace(readings={}, recovery={}) if is_frozen else self._look(options)
+            )
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile looks find nothing new, so closing NVML takes no GPU out of service."""
+        with self._looking:
+            self._is_frozen = True
+        try:
+            yield
+        finally:
+            self._is_frozen = False
+
+    def _look(self, options: Options) -> Look:
         last, look = self._last, self._last._replace(readings={}, recovery={})
         try:
             root, bound = roots.driver_root(self._host, options), roots.bindings(self._host)

@@ -13,7 +13,7 @@ from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvidia import facts, reply, roots, selection, units, xids
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import Access, Member
+from fastdp.kinds.nvidia.records import PAUSED, Access, Member
 from fastdp.kinds.nvidia.selection import Request
 from fastdp.kinds.nvidia.sensors import Bus
 from fastdp.kinds.nvidia.tracker import Tracker
@@ -23,6 +23,7 @@ from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
+    from fastdp.kinds.nvidia.reset import Resetter
     from fastdp.kinds.nvidia.usage import Meter
     from fastdp.parsing.document import Value
 
@@ -38,10 +39,12 @@ class Nvidia(
     can.HasSensors,
     can.ReviewsFaults,
     can.HoldsDriver,
+    can.Repairs,
     can.LabelsNode,
     can.MeasuresUsage,
 ):
     options, vendor = ("shares", "memory"), values.NVIDIA
+    cures, helpers = ("reset", "bus-reset"), ("nvidia-persistenced", "nv-fabricmanager")
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
@@ -167,6 +170,21 @@ class Nvidia(
     def resume(self) -> bool:
         return bool(self._tracker and self._tracker.has_driver and self._tracker.resume())
 
+    def reach(self, unit: Unit, units: Sequence[Unit]) -> set[str]:
+        if self._tracker and self._tracker.driver.session.is_paused:
+            raise Error(f"NVIDIA's driver is {PAUSED}")
+        cards = self._resetter.group(unit, units)
+        return {name for card in cards for name in (card.gpu.uuid, str(card.gpu.address))}
+
+    def settings(self, unit: Unit, units: Sequence[Unit]) -> dict[str, str]:
+        return self._resetter.settings(self._resetter.group(unit, units))
+
+    def repair(self, settings: Mapping[str, str], cure: str) -> None:
+        self._resetter.reset(settings, cure)
+
+    def restore(self, settings: Mapping[str, str]) -> None:
+        self._resetter.restore(settings)
+
     def make_files(self, resource: str, units: Sequence[Unit]) -> None:
         tracker, members = self._tracker, [unit.detail for unit in units]
         access = members[0].access if members else Access()
@@ -249,6 +267,14 @@ class Nvidia(
         return selection.matches(member, source.selector) and not selection.objection(
             member, source, self.config.defaults
         )
+
+    @property
+    def _resetter(self) -> "Resetter":
+        from fastdp.kinds.nvidia.reset import Resetter
+
+        if not (tracker := self._tracker):
+            raise Error("no resource has NVIDIA's GPUs")
+        return Resetter(roots.driver_root(self.config.host, tracker.options), tracker.let_go)
 
     @cached_property
     def _meter(self) -> "Meter":

@@ -1,8 +1,10 @@
 """The kind's thread. It waits for the kernel's events, and leaves each look to another thread."""
 
+import contextlib
 import logging
 import math
 from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from functools import cached_property, partial
 from time import monotonic
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 20.0  # Seconds. A look gives up sooner on NVML, so only a hung disk takes this long.
 _SETTLE = 0.1  # Seconds from a node's removal to the report that confirms it.
+_STUCK = "NVML is stuck in NVIDIA's driver, and so still holds it"
 _GAP = 0.25  # Seconds between looks, however many events call for one.
 
 
@@ -95,12 +98,29 @@ class Tracker(EventLoop):
         has_let_go = self.driver.session.pause()
         self.look_soon()
         if not has_let_go:
-            raise Error("NVML is stuck in NVIDIA's driver, and so still holds it")
+            raise Error(_STUCK)
 
     def resume(self) -> bool:
         was_paused = self.driver.session.resume()
         self.look_soon()
         return was_paused
+
+    @contextlib.contextmanager
+    def let_go(self, uuids: Sequence[str]) -> Iterator[None]:
+        """Closes NVML while these GPUs are reset. The others stay as they were last seen."""
+        unread = Finding("it has not been read since its reset", loses_work=False)
+        try:
+            with self.driver.frozen():
+                if not self.driver.session.pause():
+                    raise Error(_STUCK)
+                try:
+                    yield
+                    for uuid in uuids:
+                        self._to.amend(uuid, lambda _, now: on_reading({}, "nvml", unread, now, 0))
+                finally:
+                    self.driver.session.resume()
+        finally:
+            self.look_soon()
 
     def stop(self) -> None:
         super().stop()

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from fastdp.inventory.kind import Reporter
 from fastdp.inventory.verdicts import Moment, Verdict, Verdicts
 from fastdp.kinds.nvidia.catalogue import ACTIONS, IGNORE, MEANINGS, RESTART_APPLICATION
-from fastdp.model import Error, Fault
+from fastdp.model import CURES, Error, Fault
 from fastdp.nvml.records import Slice, Xid
 from fastdp.parsing import values
 
 _ALL_INSTANCES = 0xFFFFFFFF
-_CURES = ("reset", "reboot", "service")  # Each does more than the one before.
 _ASKED = " (the driver wanted a reset)"
 
 
@@ -111,11 +110,11 @@ def _numbers(fault: Fault) -> list[int]:
 def _fault(numbers: Sequence[int], since: float, *, was_asked: bool = False) -> Fault:
     meanings = {n: MEANINGS.get(n, "an error that the kernel log explains") for n in numbers}
     reason = "; ".join(f"XID {number}: {meaning}" for number, meaning in meanings.items())
-    cures = (action for n in numbers if (action := ACTIONS.get(n, "")) in _CURES)
+    cures = (action for n in numbers if (action := ACTIONS.get(n, "")) in CURES)
     return Fault(
         "xid",
         reason + _ASKED * was_asked,
         since,
-        cure=max(cures, key=_CURES.index, default="reset"),
+        cure=max(cures, key=CURES.index, default="reset"),
         loses_work=any(map(loses_work, numbers)),
     )

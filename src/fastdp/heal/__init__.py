@@ -1,0 +1,1 @@
+"""`--heal`: moves the pods off a failed GPU, repairs it, and returns it to service."""

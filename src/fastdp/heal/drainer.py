@@ -1,0 +1,71 @@
+"""Says which of a GPU's pods can go now, and why the others stay."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence, Set
+
+from fastdp.heal import scheduler
+from fastdp.heal.diagnosis import Patient, holders
+from fastdp.heal.mover import Mover, Target, Verdict, targets
+from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.terms import Holder
+from fastdp.model import explain
+
+_SHOWN = 8  # Pods in one note.
+UNNAMED = "a pod has only just got it"
+
+
+class Drainer:
+    def __init__(
+        self,
+        mover: Mover,
+        avoids: Callable[[Sequence[Item], Snapshot], bool],
+        turned_away: Callable[[Item], Iterable[Holder]],
+    ) -> None:
+        """`turned_away` gives the claims that have a device, but were refused it."""
+        self._mover, self._avoids, self._turned_away = mover, avoids, turned_away
+        self._targets: dict[str, Set[Target]] = {}  # By GPU, as of its last look.
+        self._causes: dict[str, str] = {}
+
+    def look(
+        self, patient: Patient, snapshot: Snapshot, is_braked: bool
+    ) -> tuple[list[str], list[str]]:
+        """The pods that may be evicted now, and why each other one stays."""
+        key, doomed = patient.gpu.key, patient.doomed()
+        items = [item for item in patient.items if item.unit.key in doomed]
+        held = [each.holder for each in holders(snapshot, doomed)]
+        holding = set(targets(held))
+        self._targets[key] = holding.union(*(targets(self._turned_away(item)) for item in items))
+        if is_braked:  # In a large outage, the API server has enough to do.
+            return sorted(str(each.pod) for each in holding), []
+        faults = [fault for fault, _ in patient.causes if fault.loses_work or fault.drains]
+        since = max((fault.since for fault in faults), default=0)
+        cause = self._causes[key] = f"{patient.gpu} is out of service ({explain(faults)})"
+        judged = {each: self._mover.judge(each, since, cause) for each in self._targets[key]}
+        verdicts = {v for each, v in judged.items() if each in holding or not v.is_gone}
+        movable = sorted({str(each.pod) for each in verdicts if not each.why})
+        staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
+        staying += [UNNAMED] * (bool(held) and not holding)
+        is_new = time.time() < since + scheduler.PATIENCE
+        if movable and is_new and not self._avoids(items, snapshot):
+            return [], ["the scheduler has yet to hear that it is out of service", *staying]
+        return movable, staying
+
+    def evict(self, key: str) -> list[str]:
+        """Evicts the pods that the GPU's last look allowed, and returns them."""
+        return [
+            str(verdict.pod)
+            for each in sorted(self._targets[key])
+            if not (verdict := self._mover.verdicts[each]).why
+            and self._mover.evict(each, self._causes[key])
+        ]
+
+    def keep(self, keys: Set[str]) -> None:
+        """Forgets all other GPUs."""
+        self._targets = {key: self._targets[key] for key in keys & self._targets.keys()}
+        self._mover.keep(set[Target]().union(*self._targets.values()))
+
+    def remaining(self, held: Sequence[Holder]) -> list[Verdict]:
+        """For any thread."""
+        known = self._mover.verdicts
+        return [known.get(each) or Verdict(each.pod) for each in targets(held)]

@@ -1,0 +1,142 @@
+"""Finds what stands in the way of a repair, and makes repairs in threads of their own.
+
+What must be put back is in STATE_DIR/heal-v1/restore/GPU.json for as long as any of it is not.
+"""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
+from typing import NamedTuple
+
+from fastdp.heal.case import Identity
+from fastdp.heal.diagnosis import holders
+from fastdp.heal.machine import PATIENCE, Outcome
+from fastdp.heal.store import file_name
+from fastdp.host import Host, boot_id, statefile
+from fastdp.host.openers import Openers
+from fastdp.inventory.capabilities import Repairs
+from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot
+from fastdp.inventory.terms import pods_of
+from fastdp.inventory.unit import Unit
+from fastdp.model import Error, is_lost
+from fastdp.runtime.calls import Call
+from fastdp.runtime.text import describe
+
+Settings = Mapping[str, str]
+
+
+class Inspection(NamedTuple):
+    obstacle: str
+    reach: tuple[str, ...] = ()
+    is_on_offer: bool = False
+
+
+class _Found(NamedTuple):
+    kind: Repairs
+    unit: Unit | None  # None if it has gone.
+    units: Sequence[Unit]  # All of that kind.
+
+
+class Workshop:
+    """For one thread at a time."""
+
+    def __init__(self, state_dir: str, host: Host, on_done: Callable[[object], object]) -> None:
+        self._folder, self._boot_id = f"{state_dir}/heal-v1/restore", boot_id(host)
+        self._openers, self._on_done = Openers(host), on_done
+        self.calls: dict[str, Call[None]] = {}  # By key, until the outcome has been stored.
+
+    def cures(self, gpu: Identity, snapshot: Snapshot) -> tuple[str, ...]:
+        try:
+            return _find(gpu, snapshot).kind.cures
+        except Error:
+            return ()
+
+    def inspect(self, gpu: Identity, earlier: Sequence[str], snapshot: Snapshot) -> Inspection:
+        """`earlier` is what its last repair reached, which may have left it unbound."""
+        try:
+            kind, unit, units = _find(gpu, snapshot)
+            if not (unit or self._load(gpu)):
+                raise Error("it has gone")
+            reach = {gpu.key, *(kind.reach(unit, units) if unit else earlier)}
+            reached = {u.key: u for name in reach for u in snapshot.placement.reach.get(name, ())}
+            _check_pods(reach | reached.keys(), snapshot)
+            # A lost unit's nodes may be another GPU's by now.
+            there = [u for key, u in reached.items() if not is_lost(snapshot.faults.get(key, ()))]
+            nodes = {node for each in there if each.address for node in each.nodes}
+            if opened := self._openers.first(nodes, kind.helpers):
+                raise Error(opened)
+        except (Error, OSError) as error:
+            return Inspection(str(error))
+        entries = (
+            snapshot.placement.by_key[key] for key in reached.keys() - snapshot.faults.keys()
+        )
+        return Inspection("", tuple(sorted(reach)), any(isinstance(e, Item) for e in entries))
+
+    def repair(self, gpu: Identity, cure: str, snapshot: Snapshot) -> None:
+        self._start(gpu, partial(self._repair, gpu, cure, snapshot))
+
+    def restore(self, gpu: Identity, snapshot: Snapshot) -> None:
+        def work() -> None:
+            if settings := self._load(gpu):
+                self._restore(gpu, _find(gpu, snapshot).kind, settings)
+            raise Error("fastdp was stopped during the repair")
+
+        self._start(gpu, work)
+
+    def outcome(self, key: str) -> Outcome | None:
+        if not (call := self.calls.get(key)):
+            return None
+        if not call.done():
+            return Outcome(is_running=True)
+        error = call.exception()
+        return Outcome(False, describe(error) if isinstance(error, Exception) else "")
+
+    def forget(self, gpu: Identity) -> None:
+        """An operator has taken over, so what was left to put back is theirs."""
+        statefile.save(self._path(gpu), None)
+
+    def _start(self, gpu: Identity, work: Callable[[], None]) -> None:
+        self.calls[gpu.key] = call = Call(work, PATIENCE)
+        call.add_done_callback(self._on_done)
+
+    def _repair(self, gpu: Identity, cure: str, snapshot: Snapshot) -> None:
+        kind, unit, units = _find(gpu, snapshot)
+        if not (settings := self._load(gpu) or (unit and kind.settings(unit, units))):
+            raise Error("it has gone")
+        statefile.save(self._path(gpu), {"boot_id": self._boot_id, "settings": settings})
+        try:
+            kind.repair(settings, cure)
+        finally:
+            self._restore(gpu, kind, settings)
+
+    def _restore(self, gpu: Identity, kind: Repairs, settings: Settings) -> None:
+        kind.restore(settings)
+        self.forget(gpu)
+
+    def _load(self, gpu: Identity) -> Settings | None:
+        return statefile.load(
+            self._path(gpu),
+            lambda r: dict(r["settings"]) if r["boot_id"] == self._boot_id else None,
+        )
+
+    def _path(self, gpu: Identity) -> str:
+        return f"{self._folder}/{file_name(gpu.key)}.json"
+
+
+def _find(gpu: Identity, snapshot: Snapshot) -> _Found:
+    for kind, units in snapshot.placement.found:
+        if kind.name == gpu.kind and isinstance(kind, Repairs):
+            there = [each for each in units if not is_lost(snapshot.faults.get(each.key, ()))]
+            return _Found(kind, next((each for each in there if each.key == gpu.key), None), there)
+    raise Error(f"fastdp cannot repair a device of the kind {gpu.kind}")
+
+
+def _check_pods(keys: Set[str], snapshot: Snapshot) -> None:
+    if not snapshot.knows_pods or snapshot.placement.pending:
+        raise Error("the kubelet does not say which pods have which devices")
+    if held := holders(snapshot, keys):
+        pods = ", ".join(map(str, pods_of(held)[:8])) or "a pod that has just started"
+        names = ", ".join(sorted({each.terms.device for each in held})[:8])
+        raise Error(f"{names} is held by {pods}")
+    for key in keys & snapshot.withheld.keys():
+        raise Error(snapshot.withheld[key].reason)

@@ -1,0 +1,36 @@
+"""Lets only one instance act on a thing, since two overlap during an update."""
+
+import fcntl
+import os
+from collections.abc import Set
+from pathlib import Path
+
+from fastdp.host.files import ensure_folder
+from fastdp.model import Error
+
+
+class Locks:
+    """Each lock is on a folder, and the kernel frees it when its process ends."""
+
+    def __init__(self, state_dir: str, folder: str, flag: str) -> None:
+        self._folder = Path(state_dir, folder)
+        self._held: dict[str, int] = {}  # A descriptor for each name.
+        try:
+            ensure_folder(self._folder)
+        except OSError as error:
+            raise Error(f"{flag} needs --state-dir {state_dir}: {error.strerror}") from None
+
+    def take(self, names: Set[str]) -> set[str]:
+        """Returns those that are ours, and lets go of any that are no longer asked for."""
+        for name in self._held.keys() - names:
+            os.close(self._held.pop(name))
+        for name in names - self._held.keys():
+            (path := self._folder / name).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(descriptor)
+            else:
+                self._held[name] = descriptor
+        return set(self._held)
