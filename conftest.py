@@ -13,6 +13,7 @@ from fastdp.testing import FakeTree, Kubelet
 
 from fakes import ApiServer, PodResources
 from harness import Node, Uevents
+from healing import open_ward
 from nvidia_node import Nvidia
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -38,6 +39,12 @@ def node(tree, kubelet):
     node = Node(tree, kubelet)
     yield node
     node.close()
+
+
+@pytest.fixture
+def ward(tree):
+    with open_ward(tree) as ward:
+        yield ward
 
 
 @pytest.fixture

@@ -106,6 +106,11 @@ class Gate:
         with self.admit(plugin, ids) as items:
             return list(Grant(Holder("", plugin, tuple(ids)), items).allocations())
 
+    def has_granted(self, plugin: str) -> bool:
+        """Whether the records may still lack a grant. A snapshot lacks it until the next plan."""
+        with self._lock:
+            return any(each.holder.plugin == plugin for each in self._grants.values())
+
     def _holders(
         self, plugin: str, ids: frozenset[str], snapshot: Snapshot
     ) -> list[list[Allocation]]:

@@ -73,13 +73,12 @@ class Audit:
 
     def _was_bypassed(self) -> bool:
         """A rival with our own IDs shows only in holders that we did not serve."""
-        held = [
-            a for a in self._state.snapshot().every_allocation() if a.terms.plugin == self._name
-        ]
-        grants = self._state.counters.read()[self._name, "allocation"]
-        now = _Tally({each.holder.key for each in held if each.is_recorded}, grants)
         # A grant that no record shows yet would later look like a holder that we did not serve.
-        if not (self._alone and self._endpoint.strangers) and all(a.is_recorded for a in held):
+        grants, gate = self._state.counters.read()[self._name, "allocation"], self._state.gate
+        is_settled, snapshot = not gate.has_granted(self._name), self._state.snapshot()
+        held = (each for each in snapshot.every_allocation() if each.terms.plugin == self._name)
+        now = _Tally({each.holder.key for each in held if each.is_recorded}, grants)
+        if not (self._alone and self._endpoint.strangers) and is_settled:
             self._alone = now
         before = self._alone or now
         return len(now.holders - before.holders) > now.grants - before.grants

@@ -74,7 +74,7 @@ def examine(snapshot: Snapshot, cases: Mapping[str, Case], missing: Set[str]) ->
                 home = _home(min(reached, key=lambda unit: _rank(unit, name, placement)), dead)
                 causes[home].append(Cause(fault, {unit.key for unit in reached}))
     # A lost GPU is listed for only a few minutes, and its pods may be kept for longer.
-    for key in missing & cases.keys() - placement.by_key.keys():
+    for key in missing & cases.keys() - snapshot.causes.get("scan", {}).keys():
         case = cases[key]
         fault = Fault(PRESENCE, case.fault, case.began, loses_work=case.loses_work)
         causes[key] += [Cause(fault, {key})] if case.began else []
@@ -113,6 +113,7 @@ def _patient(
     # Another daemon on the node may have it, and this one only scans it.
     resources = [item.resource.name for item in items]
     resources += [each.terms.resource for each in holders(snapshot, keys) if each.is_ours]
+    resources += [cases[key].gpu.resource] if key in cases else []
     unit, resource = entry.unit, next(iter(resources), "")
     gpu = Identity(key, unit.name, unit.address or "", resource, entry.kind.name)
     return Patient(gpu, unit, causes, items)

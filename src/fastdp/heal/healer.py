@@ -16,7 +16,7 @@ from fastdp.heal.repairs import Workshop
 from fastdp.heal.store import Store
 from fastdp.heal.turns import Turns
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import Error, Faults, is_lost
+from fastdp.model import Error, Faults
 from fastdp.runtime.periodic import Periodic
 from fastdp.settings import Config
 
@@ -62,7 +62,8 @@ class Healer:
     def stop(self) -> None:
         """Lets a repair end first, since the next instance may not have --heal."""
         self._is_stopping = True
-        if self._turn.acquire(timeout=_COMMAND_WAIT * bool(self.workshop.calls)):
+        is_busy = any(case.is_under_repair for case in self._store.cases.values())
+        if is_busy and self._turn.acquire(timeout=_COMMAND_WAIT):
             self._turn.wait_for(lambda: not self.workshop.calls, _EXIT_WAIT)
             self._turn.release()
         self._worker.stop()
@@ -159,12 +160,12 @@ class Healer:
         is_drained = any(fault.drains for fault, _ in patient.causes)
         is_braked = bool(refusal) and not is_drained
         pods = self._drainer.look(lasting, snapshot, is_braked) if self._drainer else ([], [])
-        faults = snapshot.faults.get(gpu.key, ())
+        is_missing = gpu.key in self._node.missing(snapshot)
         return Seen(
             now,
             lasting.faults,
-            bool(patient.faults) or gpu.key in self._node.missing(snapshot),
-            patient.unit is not None and not is_lost(faults),
+            bool(patient.faults) or is_missing,
+            patient.unit is not None and not is_missing,
             is_drained,
             *pods,
             self.workshop.cures(gpu, snapshot) if "repair" in self._rules.means else (),

@@ -61,7 +61,7 @@ class Workshop:
             reached = {u.key: u for name in reach for u in snapshot.placement.reach.get(name, ())}
             _check_pods(reach | reached.keys(), snapshot)
             # A lost unit's nodes may be another GPU's by now.
-            there = [u for key, u in reached.items() if not is_lost(snapshot.faults.get(key, ()))]
+            there = [each for each in reached.values() if _is_there(each, snapshot)]
             nodes = {node for each in there if each.address for node in each.nodes}
             if opened := self._openers.first(nodes, kind.helpers):
                 raise Error(opened)
@@ -126,9 +126,13 @@ class Workshop:
 def _find(gpu: Identity, snapshot: Snapshot) -> _Found:
     for kind, units in snapshot.placement.found:
         if kind.name == gpu.kind and isinstance(kind, Repairs):
-            there = [each for each in units if not is_lost(snapshot.faults.get(each.key, ()))]
+            there = [each for each in units if _is_there(each, snapshot)]
             return _Found(kind, next((each for each in there if each.key == gpu.key), None), there)
     raise Error(f"fastdp cannot repair a device of the kind {gpu.kind}")
+
+
+def _is_there(unit: Unit, snapshot: Snapshot) -> bool:
+    return not is_lost(snapshot.faults.get(unit.key, ()))
 
 
 def _check_pods(keys: Set[str], snapshot: Snapshot) -> None:

@@ -14,6 +14,7 @@ class FakeDriver:
     def __init__(self, tree: FakeTree, *gpus: FakeGpu) -> None:
         self._tree, self._folder = tree, (gpus[0].sysfs / "driver").resolve()
         self.bound = {gpu.address: gpu for gpu in gpus}
+        self._vendors = {gpu.address: int((gpu.sysfs / "vendor").read_text(), 0) for gpu in gpus}
         self.calls: list[tuple[str, str]] = []  # Each verb that had an effect, and its address.
         self._folder.mkdir(parents=True, exist_ok=True)
         self._files = {verb: self._make(verb) for verb in ("unbind", "bind")}
@@ -50,5 +51,6 @@ class FakeDriver:
         if verb == "unbind":
             self._tree.unplug(self.bound.pop(address))
         else:
-            self.bound[address] = self._tree.plug(address, driver=self._folder.name)
+            name, vendor = self._folder.name, self._vendors[address]
+            self.bound[address] = self._tree.plug(address, driver=name, vendor=vendor)
         self.calls.append((verb, address))

@@ -1,12 +1,15 @@
 """Binds a card's driver again, with or without a reset of its bus in between."""
 
+import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fastdp.host.devscan import Card
 from fastdp.host.files import list_folder, read_attribute
 from fastdp.host.pci import link_name
 from fastdp.model import Error
+
+_ALREADY = errno.EBUSY, errno.ENODEV  # A bind gets these when it is needless, and when it fails.
 
 
 class Repairer:
@@ -50,10 +53,7 @@ class Repairer:
     def restore(self, settings: Mapping[str, str]) -> None:
         device, driver, address = self._paths(settings)
         try:
-            _write(f"{driver}/bind", address)
-        except Error:
-            if not os.path.exists(f"{device}/driver"):
-                raise
+            _write(f"{driver}/bind", address, is_done=lambda: os.path.exists(f"{device}/driver"))
         finally:
             if _read(f"{device}/reset_method") != settings["reset_method"]:
                 _write(f"{device}/reset_method", settings["reset_method"])
@@ -72,9 +72,10 @@ def _read(path: str) -> str:
     return read_attribute(path, 256).decode().strip()
 
 
-def _write(path: str, value: str) -> None:
+def _write(path: str, value: str, is_done: Callable[[], bool] = lambda: False) -> None:
     try:
         with open(os.open(path, os.O_WRONLY | os.O_TRUNC), "w") as attribute:
             attribute.write(f"{value}\n")
     except OSError as error:
-        raise Error(f"cannot write {value} to {path}: {error.strerror}") from None
+        if not (error.errno in _ALREADY and is_done()):
+            raise Error(f"cannot write {value} to {path}: {error.strerror}") from None
