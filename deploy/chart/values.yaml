@@ -114,6 +114,18 @@ enforce:
   means: []
   grace: 30s
 
+heal:
+  # evict, repair or both: see docs/healing.md. Either turns on events, and adds a Lease.
+  # evict turns on nodeCordons, and adds get and list on pods, and create on evictions.
+  # repair adds hostPID, two capabilities, and write access to /sys/bus and /sys/devices.
+  means: []
+  dryRun: false
+  # The most GPUs to heal in one window, on each node and on all together.
+  nodeLimit: 4
+  fleetLimit: 10
+  window: 10m
+  retry: 1m # between two repairs of one GPU
+
 nodeLabels:
   # Adds get and patch on nodes.
   enabled: false

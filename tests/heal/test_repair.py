@@ -17,7 +17,9 @@ import os, sys
 from fastdp.cli import main
 last, number, steps = int(sys.argv.pop(1)), int(sys.argv.pop(1)), []
 def hook(event, arguments):
-    path = str(arguments[event == "os.rename"]) if event in ("open", "os.rename", "os.remove") else ""
+    if event not in ("open", "os.rename", "os.remove"):
+        return
+    path = str(arguments[event == "os.rename"])
     if "/heal-v1/" in path and event != "open" or "/sys/" in path and arguments[2] & os.O_WRONLY:
         if len(steps) == last:
             os.kill(os.getpid(), number)

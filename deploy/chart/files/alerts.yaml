@@ -3,7 +3,7 @@ groups:
   - name: fastdp
     rules:
       - alert: GpuUnhealthy
-        expr: fastdp_device_fault{check!="cordon"} unless on (node, address) fastdp_device_missing
+        expr: fastdp_device_fault{check!~"cordon|heal"} unless on (node, address) fastdp_device_missing
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -48,6 +48,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.node }} keeps failing"
+      - alert: GpuQuarantined
+        expr: max by (node, device, address) (fastdp_heal_state{state="quarantined"})
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.node }} is quarantined: see fastdp status"
+      - alert: GpuHealingStopped
+        expr: count by (brake) (max by (node, brake) (fastdp_heal_brake_pulled) == 1)
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.brake }} brake has stopped the healing of GPUs"
       - alert: GpuFaultsMayBeMissed
         expr: increase(fastdp_uevent_overflows_total[1h]) > 0
         labels: {severity: warning}
@@ -72,7 +82,7 @@ groups:
         annotations:
           summary: "fastdp on {{ $labels.node }} has refused an edit of its config"
       - alert: FastdpNotice
-        expr: max by (node, reason) (fastdp_notices{reason!="CheckSettings"})
+        expr: max by (node, reason) (fastdp_notices{reason!~"CheckSettings|HealingStopped"})
         for: 5m
         labels: {severity: warning}
         annotations:

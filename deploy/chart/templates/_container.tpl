@@ -21,9 +21,9 @@ allowPrivilegeEscalation: {{ not (empty $admin) }} # SYS_ADMIN implies it.
 {{- end }}
 capabilities:
   drop: [ALL]
-  {{- if or (include "fastdp.samples" .) $admin }}
+  {{- if or (include "fastdp.seesProcesses" .) $admin }}
   add:
-    {{- if include "fastdp.samples" . }}
+    {{- if include "fastdp.seesProcesses" . }}
     - SYS_PTRACE # This and the next are to read other users' /proc/PID/fd.
     - DAC_READ_SEARCH
     {{- end }}
@@ -33,7 +33,15 @@ capabilities:
   {{- end }}
 readOnlyRootFilesystem: true
 seccompProfile: {type: RuntimeDefault}
+{{- if include "fastdp.heals.repair" . }}
+{{- /* The usual profiles forbid writing to sysfs, and looking at the node's own processes. */}}
+seLinuxOptions: {type: spc_t}
+{{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
+appArmorProfile: {type: Unconfined}
+{{- end }}
+{{- else }}
 seLinuxOptions: {type: container_device_plugin_t}
+{{- end }}
 {{- end }}
 
 {{/* In MiB. */}}

@@ -39,9 +39,29 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- end }}
 
 {{/* Each of these is empty for "no". */}}
+{{- define "fastdp.heals.evict" -}}
+{{ if has "evict" (.Values.heal).means }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.heals.repair" -}}
+{{ if has "repair" (.Values.heal).means }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.evicts" -}}
+{{ if or (include "fastdp.heals.evict" .) (has "evict" .Values.enforce.means) }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.usesEvents" -}}
+{{ if or .Values.events.enabled (.Values.heal).means }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.seesProcesses" -}}
+{{ or (include "fastdp.samples" .) (include "fastdp.heals.repair" .) }}
+{{- end }}
+
 {{- define "fastdp.watchesNode" -}}
 {{- $selects := regexMatch `(?i)node[-_ ]?selector["']?\s*:` (include "fastdp.settings" .) }}
-{{- if or .Values.nodeCordons.enabled $selects (include "fastdp.nvidia.named" .) }}yes{{ end }}
+{{- if or .Values.nodeCordons.enabled (include "fastdp.heals.evict" .) $selects (include "fastdp.nvidia.named" .) }}yes{{ end }}
 {{- end }}
 
 {{/* The revision that turns DRA off keeps its rights, so that its pods can withdraw the slices. */}}
@@ -51,7 +71,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- end }}
 
 {{- define "fastdp.usesApi" -}}
-{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods (include "fastdp.usesSlices" .) (has "evict" .Values.enforce.means) .Values.events.enabled (include "fastdp.watchesNode" .) }}yes{{ end }}
+{{ if or .Values.nodeLabels.enabled .Values.deleteRejectedPods (include "fastdp.usesSlices" .) (include "fastdp.evicts" .) (include "fastdp.usesEvents" .) (include "fastdp.watchesNode" .) }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.samples" -}}
@@ -79,6 +99,10 @@ paths:
   - {name: host-root, path: /, at: /host/root, readOnly: true, type: Directory, propagation: HostToContainer}
   {{- else if include "fastdp.nvidia.driverRoot" . | trimAll "/" }}
   - {name: nvidia-driver, path: {{ include "fastdp.nvidia.driverRoot" . | quote }}, readOnly: true, propagation: HostToContainer}
+  {{- end }}
+  {{- if include "fastdp.heals.repair" . }}
+  - {name: sys-bus, path: /sys/bus, type: Directory}
+  - {name: sys-devices, path: /sys/devices, type: Directory}
   {{- end }}
   {{- if include "fastdp.samples" . }}
   - {name: container-names, path: /var/log/containers, readOnly: true}
@@ -142,6 +166,21 @@ paths:
 {{- end }}
 {{- if has "evict" .Values.enforce.means }}
 - {{ printf "--enforce-grace=%s" .Values.enforce.grace | quote }}
+{{- end }}
+{{- with (.Values.heal).means }}
+- --heal={{ join "," . }}
+- --heal-lease={{ $.Release.Namespace }}/{{ $.Release.Name }}-heal
+{{- range $value, $flag := dict "nodeLimit" "node-limit" "fleetLimit" "fleet-limit" "window" "window" }}
+{{- with get $.Values.heal $value }}
+- --heal-{{ $flag }}={{ include "fastdp.text" . }}
+{{- end }}
+{{- end }}
+{{- if and (has "repair" .) $.Values.heal.retry }}
+- --heal-retry={{ $.Values.heal.retry }}
+{{- end }}
+{{- if $.Values.heal.dryRun }}
+- --heal-dry-run
+{{- end }}
 {{- end }}
 {{- if .Values.cdi.renderGroup }}
 - --cdi-render-group

@@ -26,6 +26,12 @@
 {{- if and (has "compute" .Values.enforce.means) (not (has "evict" .Values.enforce.means)) }}
 {{- fail "enforce.means: compute needs evict too" }}
 {{- end }}
+{{- if and (.Values.heal).dryRun (not (.Values.heal).means) }}
+{{- fail "heal.dryRun needs heal.means" }}
+{{- end }}
+{{- if and .Values.dra.evict (include "fastdp.heals.evict" .) }}
+{{- fail "heal.means: evict takes the place of dra.evict, so turn that off" }}
+{{- end }}
 {{- if and .Values.podMonitor.enabled (not .Values.query.expose) }}
 {{- fail "podMonitor.enabled needs query.expose" }}
 {{- end }}
@@ -53,6 +59,9 @@
 {{- $flags := dict "probe-port" "probePort" }}
 {{- if not (or (include "fastdp.usesApi" .) (contains "-kubeconfig" $args)) }}
 {{- $flags = merge $flags (dict "dra" "dra.enabled" "events" "events.enabled" "node-cordons" "nodeCordons.enabled" "node-labels" "nodeLabels.enabled" "delete-rejected-pods" "deleteRejectedPods" "enforce" "enforce.means") }}
+{{- end }}
+{{- if not (contains "-kubeconfig" $args) }}
+{{- $_ := set $flags "heal" "heal.means" }}
 {{- end }}
 {{- if not .Values.extraVolumeMounts }}
 {{- $flags = merge $flags (dict "state-dir" "stateDir" "device-plugin-path" "devicePluginPath" "plugin-directory" "devicePluginPath" "kubelet-dir" "kubeletDir" "cdi-dir" "cdi.dir") }}

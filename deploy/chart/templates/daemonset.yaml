@@ -32,7 +32,7 @@ spec:
       {{- with .Values.podSecurityContext }}
       securityContext: {{ toJson . }}
       {{- end }}
-      {{- if include "fastdp.samples" . }}
+      {{- if include "fastdp.seesProcesses" . }}
       hostPID: true
       {{- end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}

@@ -10,8 +10,8 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
-    # Evictions are left out: a policy sees only the name of the pod, and not its node.
     resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE, UPDATE]}
@@ -48,10 +48,15 @@ spec:
         {{- end }}
         variables.new.status.?conditions.orValue([]).filter(each, each.type != 'DevicesUnhealthy') ==
         variables.old.status.?conditions.orValue([]).filter(each, each.type != 'DevicesUnhealthy'))
+    - message: fastdp's evictions must have its label, by which the next policy finds them
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || variables.resource != 'pods' ||
+        variables.new.metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == 'fastdp'
     - message: fastdp may delete only pods that its own node has rejected
       reason: Forbidden
       expression: >-
-        variables.resource != 'pods' || (
+        request.operation != 'DELETE' || variables.resource != 'pods' || (
         variables.old.spec.?nodeName.orValue('') == variables.node &&
         variables.old.status.?reason.orValue('') == 'UnexpectedAdmissionError')
     - message: fastdp may write only its own node's ResourceSlices
@@ -76,4 +81,41 @@ metadata:
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+{{- if include "fastdp.evicts" . }}
+{{- /* An eviction names a pod but not its node, so each pod of the namespace is a parameter. The
+label keeps that work from everybody else's evictions. */}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}.evictions
+  labels: {{ include "fastdp.labels" (list . dict) }}
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: v1, kind: Pod}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {app.kubernetes.io/managed-by: fastdp}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE]}
+  matchConditions:
+    - name: fastdp
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ .Release.Name }}'
+  validations:
+    - message: fastdp may evict only pods of its own node
+      reason: Forbidden
+      expression: >-
+        params.metadata.name != request.name || params.spec.?nodeName.orValue('') in
+        request.userInfo.?extra['authentication.kubernetes.io/node-name'].orValue([])
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}.evictions
+  labels: {{ include "fastdp.labels" (list . dict) }}
+spec:
+  policyName: {{ $name }}.evictions
+  paramRef: {selector: {}, parameterNotFoundAction: Deny}
+  validationActions: [Deny]
+{{- end }}
 {{- end }}

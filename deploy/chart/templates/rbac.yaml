@@ -22,18 +22,21 @@ rules:
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
   {{- end }}
-  {{- if has "evict" .Values.enforce.means }}
+  {{- if include "fastdp.heals.evict" . }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- end }}
+  {{- if include "fastdp.evicts" . }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- end }}
   {{- if or .Values.dra.evict (has "limit" .Values.enforce.means) }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   {{- end }}
-  {{- if .Values.events.enabled }}
+  {{- if include "fastdp.usesEvents" . }}
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
-  {{- if or .Values.events.enabled .Values.nodeCordons.enabled .Values.dra.evict }}
+  {{- if or (include "fastdp.usesEvents" .) .Values.nodeCordons.enabled .Values.dra.evict }}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   {{- end }}
   {{- if include "fastdp.watchesNode" . }}

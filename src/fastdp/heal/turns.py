@@ -12,6 +12,7 @@ from fastdp.model import Error
 from fastdp.settings import HealConfig
 
 _AFTER_ERROR = 5.0  # Seconds.
+_REASONS = {"error": "HealingUnavailable"}
 
 
 class _Answer(NamedTuple):
@@ -70,4 +71,5 @@ class Turns:
         if fleet and fleet.pulled:
             found["fleet"] = f"the fleet's brake is pulled: {fleet.pulled}"
         self.pulled = {brake: why for brake, why in found.items() if brake != "error"}
-        self._notices.post(self, [Notice("HealingStopped", why) for why in found.values()])
+        reasons = {why: _REASONS.get(brake, "HealingStopped") for brake, why in found.items()}
+        self._notices.post(self, [Notice(reason, why) for why, reason in reasons.items()])

@@ -118,8 +118,16 @@ def test_the_token_writes_only_to_its_own_node(cluster, other_node):
     taken = {"source": {"host": NODE}}
     assert "only Events from its own node" in refusal("PATCH", f"{EVENTS}/theirs", taken)
 
-    # The docs say that these two cannot be confined: neither request names the pod's node.
+    # The docs say that this is not confined.
     assert refusal("POST", EVENTS, event(NODE, "Pod", "there")) == ""
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "there"}}
-    assert refusal("POST", f"{PODS}/there/eviction", eviction) == ""
+
+    def evict(name, by="fastdp"):
+        metadata = {"name": name, "labels": {"app.kubernetes.io/managed-by": by}}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
+        return refusal("POST", f"{PODS}/{name}/eviction", eviction)
+
+    cluster.until(lambda: evict("here") == "")
+    assert "only pods of its own node" in evict("there")
+    assert "must have its label" in evict("there", by="another")
+    cluster.kubectl("drain", OTHER, "--force", "--dry-run=server")
     assert "ValidatingAdmissionPolicy" not in cluster.plugin_log()

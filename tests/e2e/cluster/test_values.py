@@ -55,6 +55,9 @@ def test_lint():
         ({"updateStrategy": {"rollingUpdate": {"maxUnavaliable": 1}}}, "maxUnavaliable"),
         ({"image": {"repository": "a.io:5000/fastdp:1"}}, "put the tag in image.tag"),
         ({"args": ["--version"]}, "would exit at once"),
+        ({"args": ["--heal=evict"]}, r"heal\.means instead"),
+        ({"heal": {"dryRun": True}}, r"needs heal\.means"),
+        ({"heal": {"means": ["evict"]}, "dra": ON | {"evict": True}}, "takes the place"),
         ({"args": ["--usage"]}, r"usage\.enabled instead"),
         ({"env": [{"name": "FASTDP_STATE_DIR", "value": "/x"}]}, "stateDir instead"),
         ({"dra": ON | {"classes": {"a.amd.com": "device.capacity['gpu.intel.com']"}}}, "reads"),
@@ -83,6 +86,12 @@ def test_mistakes_are_named(values, message):
         ({"deleteRejectedPods": True}, {"list pods", "delete pods"}),
         ({"events": ON}, EVENTS | {"get nodes", "get pods", "patch nodes/status"}),
         ({"nodeCordons": ON}, EVENTS | WATCH),
+        (
+            {"heal": {"means": ["evict"]}},
+            EVENTS
+            | WATCH
+            | {"get pods", "list pods", "create pods/eviction", "patch nodes/status"},
+        ),
         ({"config": {"resources": [{"nodeSelector": {"a": "b"}}]}}, WATCH),
         ({"config": "devices:\n- node_selector: {a: b}"}, WATCH),
         ({"config": "devices: [{nodeSelector: {a: b}}, {]"}, WATCH),
