@@ -1,15 +1,16 @@
-"""From a fault to a running replacement. It needs the real cluster: `make bench-cluster`."""
+"""From a fault to a running replacement. It needs the real cluster: `make e2e ARGS=bench`."""
 
 from time import perf_counter
 
 import pytest
 
 from claims import plug
+from lab_cluster import cluster, lab  # noqa: F401
 from workloads import create, gpu_of, running
 
 
 @pytest.mark.parametrize("dra", [False, True], ids=["device-plugin", "dra"])
-def test_time_to_move(cluster, bench, dra):
+def test_time_to_move(cluster, bench, dra):  # noqa: F811
     """Each fault is on a new GPU, since a third one would quarantine it."""
     gpus = [plug(cluster), plug(cluster)]
     cluster.install(heal={"means": ["evict"], "window": "1s"}, dra={"enabled": dra})

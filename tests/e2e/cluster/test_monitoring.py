@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fakes import Proc
 from harness import I915, REPO, Queried, until
+from healing import LEASE, QUICK
 from rendering import CHART, PROMTOOL, render
 
 RULES = REPO / "deploy/alerts.yaml"
@@ -216,6 +217,25 @@ def test_a_notice(node, api, timeline):
     timeline.hold(scrape(queried, "notices", [1, 1]), 10)
     summary = "fastdp on n1 reports EvictionUnavailable: see fastdp status"
     timeline.fires("FastdpNotice", summary, node="n1", reason="EvictionUnavailable")
+    timeline.check()
+
+
+def test_a_pulled_brake_and_a_quarantine(ward, timeline):
+    gpu, _ = ward.plug(2)
+    ward.api.objects[LEASE] = {"metadata": {"annotations": {"heal.fastdp/brake": "a test"}}}
+    queried = Queried(ward, "--heal=repair", "--heal-retry=100ms", *QUICK, *ward.api.flags)
+    timeline.hold(scrape(queried, "heal_brake_pulled", brake="fleet"), 10)
+    timeline.fires(
+        "GpuHealingStopped", "The fleet brake has stopped the healing of GPUs", brake="fleet"
+    )
+
+    del ward.api.objects[LEASE]
+    ((gpu.sysfs / "driver").resolve() / "unbind").unlink()
+    assert "cannot write" in ward.cli("repair", "card0").stderr
+    timeline.hold(text := scrape(queried, "heal_state", state="quarantined"), 10)
+    subprocess.run([PROMTOOL, "check", "metrics"], input=text, text=True, check=True)
+    labels = {key: CARD[key] for key in ("node", "device", "address")}
+    timeline.fires("GpuQuarantined", "card0 on n1 is quarantined: see fastdp status", **labels)
     timeline.check()
 
 
