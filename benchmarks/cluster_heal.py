@@ -1,12 +1,15 @@
 """From a fault to a running replacement. It needs the real cluster: `make e2e ARGS=bench`."""
 
-from time import perf_counter
+from statistics import mean
+from time import perf_counter, sleep
 
 import pytest
 
 from claims import plug
 from lab_cluster import cluster, lab  # noqa: F401
 from workloads import create, gpu_of, running
+
+ROUNDS = 20
 
 
 @pytest.mark.parametrize("dra", [False, True], ids=["device-plugin", "dra"])
@@ -19,6 +22,8 @@ def test_time_to_move(cluster, bench, dra):  # noqa: F811
     def timed(disturb):
         cluster.until(lambda: len(cluster.get("pods")["items"]) == 1)
         gpu = gpu_of(cluster, pod := running(cluster, "web"), gpus)
+        # The kubelet looks at its containers once a second, so each part of that second has a turn.
+        sleep((len(gpus) / ROUNDS - perf_counter()) % 1)
         start = perf_counter()
         disturb(pod, gpu)
         running(cluster, "web", besides=pod)
@@ -34,6 +39,8 @@ def test_time_to_move(cluster, bench, dra):  # noqa: F811
     def delete():
         return timed(lambda pod, _: cluster.kubectl("delete", "pod", pod, "--wait=false"))
 
-    medians = bench.compare(heal, delete, rounds=15, pace=1, warmup=1)
+    bench.compare(heal, delete, rounds=ROUNDS, warmup=1)
     api = "DRA" if dra else "device plugin"
-    bench.ratio(f"GPU lost -> Running / pod deleted, {api}", medians, at_most=1.25)
+    bench.ratio(
+        f"GPU lost -> Running / pod deleted, {api}", tuple(map(mean, bench.samples)), at_most=1.25
+    )

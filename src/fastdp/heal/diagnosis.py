@@ -12,7 +12,7 @@ from fastdp.inventory.terms import Allocation
 from fastdp.inventory.unit import Unit
 from fastdp.model import PRESENCE, Fault
 
-SETTLE = 0.25  # Seconds in which a node may return, and GPUs that fail together show as such.
+SETTLE = 0.15  # Seconds in which a node may return, and GPUs that fail together show as such.
 _ANNOUNCED = {PRESENCE, "wedge", "xid", "aer", "source"}  # All other checks are polled.
 _OWN = ("scan", "device", "health")  # The origins of faults that are in the device itself.
 
