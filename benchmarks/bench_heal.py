@@ -16,4 +16,4 @@ def test_a_loss_is_no_slower(node, bench, pod_resources, api):
         lambda: lose_and_return(node, others[3].nodes[0], XE),
     )
     bench.ratio("GPU lost -> list, --heal evict,repair / off", medians, at_most=1.1)
-    bench.judge("RSS with --heal", mebibytes(on), "MiB", at_most=60)
+    bench.judge("RSS with --heal", mebibytes(on), "MiB", at_most=65)  # The chart's request.

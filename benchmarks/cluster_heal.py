@@ -9,7 +9,7 @@ from claims import plug
 from lab_cluster import cluster, lab  # noqa: F401
 from workloads import create, gpu_of, running
 
-ROUNDS = 20
+_GOLDEN = 0.618
 
 
 @pytest.mark.parametrize("dra", [False, True], ids=["device-plugin", "dra"])
@@ -22,8 +22,8 @@ def test_time_to_move(cluster, bench, dra):  # noqa: F811
     def timed(disturb):
         cluster.until(lambda: len(cluster.get("pods")["items"]) == 1)
         gpu = gpu_of(cluster, pod := running(cluster, "web"), gpus)
-        # The kubelet looks at its containers once a second, so each part of that second has a turn.
-        sleep((len(gpus) / ROUNDS - perf_counter()) % 1)
+        # The kubelet looks at its containers about once a second, so the starts spread over that.
+        sleep((len(gpus) * _GOLDEN - perf_counter()) % 1)
         start = perf_counter()
         disturb(pod, gpu)
         running(cluster, "web", besides=pod)
@@ -39,7 +39,7 @@ def test_time_to_move(cluster, bench, dra):  # noqa: F811
     def delete():
         return timed(lambda pod, _: cluster.kubectl("delete", "pod", pod, "--wait=false"))
 
-    bench.compare(heal, delete, rounds=ROUNDS, warmup=1)
+    bench.compare(heal, delete, rounds=21, warmup=1)
     api = "DRA" if dra else "device plugin"
     bench.ratio(
         f"GPU lost -> Running / pod deleted, {api}", tuple(map(mean, bench.samples)), at_most=1.25

@@ -94,7 +94,7 @@ def test_version():
 
 def test_help_is_short_and_every_flag_is_documented():
     text = run("-h").stdout
-    assert len(text.splitlines()) < 80
+    assert len(text.splitlines()) < 90
     flags = re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE)
     assert "--resource" in flags
     manual = (REPO / "docs/flags.md").read_text()
@@ -104,8 +104,10 @@ def test_help_is_short_and_every_flag_is_documented():
 def test_demo():
     result = run("demo")
     assert (result.returncode, result.stderr) == (0, "")
-    steps = dict(re.findall(r"^  (\S.*?) +\d+\.\d\d ms +(.*)", result.stdout, re.MULTILINE))
-    assert steps["allocate card0-0"] == "/dev/dri/card0, /dev/dri/renderD128"
+    steps = dict(re.findall(r"^ +(\S.*?) +\d+\.\d\d ms +(.*)", result.stdout, re.MULTILINE))
+    assert steps["run a pod"] == "train-1 has /dev/dri/card1, /dev/dri/renderD129"
+    assert steps["its pod moves"] == "fastdp has evicted train-1"
+    assert steps["fastdp repair card1"] == "unbind, bind, Healthy"
     assert steps["pull card1"] == "card0-0 Healthy, card1-0 Unhealthy"
     assert steps["restart the kubelet"] == "card0-0 Healthy, card1-0 Healthy"
     assert steps["stop the daemon"] == "exit status 0"

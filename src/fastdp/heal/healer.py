@@ -112,7 +112,10 @@ class Healer:
             self._turn.notify_all()
         times = [fault.since for each in patients.values() for fault, _ in each.causes]
         is_fresh = any(now - each < _FRESH for each in (*times, *(c.since for c in cases.values())))
-        return _QUICK if is_fresh else _PERIOD
+        settling = (
+            max(each + SETTLE - time.time(), 0.001) for each in times if each + SETTLE > now
+        )
+        return min([_QUICK if is_fresh else _PERIOD, *settling])
 
     def _wants(self, patient: Patient, snapshot: Snapshot) -> bool:
         gpu, placement = patient.gpu, snapshot.placement
