@@ -17,7 +17,7 @@ GPUS = [f"{node}{number}" for node in "ab" for number in range(3)]
 CURES = "rebind", "bus-reset"
 EVENTS = (
     *("wedge", "wedge", "ail", "pod", "pod", "end", "process", "budget", "rot", "stall"),
-    *("kill", "crash", "outage", "lose", "calm", "by_hand", "clear", "wait", "wait"),
+    *("kill", "crash", "outage", "lose", "race", "race", "by_hand", "clear", "wait", "wait"),
 )
 
 
@@ -90,8 +90,8 @@ class World:
         before = self.cases[gpu]
         senses = (partial(each, gpu) for each in (self.look, self.inspect, self.ask))
         case, action = machine.decide(before, RULES, *senses)
-        if gpu not in self.on["calm"] and case.is_under_repair:
-            self.on["calm"].add(gpu)  # A pod comes just before the new case takes effect.
+        if gpu in self.on["race"] and case.is_under_repair:
+            self.on["race"].remove(gpu)  # A pod comes just before the new case takes effect.
             for each in reach(gpu):
                 self.admit(each)
         self.cases[gpu] = case

@@ -175,7 +175,7 @@ def test_a_gpu_that_a_link_reset_left_without_addresses(tree):
         (not_decoding, "1\n", False),
     ]:
         put(gpu, "config", config), put(gpu, "enable", enable)
-        assert ("link was reset" in faults(tree)().get("bus", "")) == is_faulty
+        assert ("link was reset" in str(faults(tree)().get("bus"))) == is_faulty
 
 
 @pytest.mark.parametrize(("control", "is_read_again"), [("on", True), ("auto", False)])

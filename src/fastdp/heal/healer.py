@@ -101,7 +101,9 @@ class Healer:
             )
             self._publish()
             ours = [patients[key].lasting(now, self._poll_period) for key in sorted(self._ours)]
-            if self._drainer and any(diagnosis.holders(snapshot, p.doomed()) for p in ours):
+            is_new = not self._ours <= self._store.cases.keys()  # Its pod may be as new.
+            is_held = any(diagnosis.holders(snapshot, each.doomed()) for each in ours)
+            if self._drainer and (is_held or (is_new and any(each.faults for each in ours))):
                 self._node.refreshed()
             for patient in ours:
                 self._advance(patient.gpu)
