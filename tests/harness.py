@@ -1,6 +1,7 @@
 """Runs the real daemon in a process of its own. Shared by the tests and the benchmarks."""
 
 import contextlib
+import copy
 import fcntl
 import functools
 import http.client
@@ -42,6 +43,20 @@ def healthy(*ids):
 
 def listed(health):
     return lambda devices: devices.health == health
+
+
+def mutations(value):
+    """Each way to lose one field, or to give one another type or an absurd value."""
+    yield from (None, [], {}, "", "\ud800", -1, 10**30, float("nan"), [[]])
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        del (without := copy.copy(value))[key]
+        yield without
+        for inner in mutations(value[key]):
+            (changed := copy.copy(value))[key] = inner
+            yield changed
 
 
 def run(*arguments, **options):

@@ -1,6 +1,5 @@
 """No damaged state file keeps the daemon from serving."""
 
-import copy
 import json
 import os
 import random
@@ -12,7 +11,7 @@ import pytest
 from fastdp.host.devscan import Tree
 
 from fakes import SECOND
-from harness import I915, Queried, fetch, until
+from harness import I915, Queried, fetch, mutations, until
 from pods import PodKubelet
 
 CONFIG = """
@@ -28,20 +27,6 @@ STARTS = int(os.environ.get("DAMAGE_STARTS", 4))
 def kubelet():
     with PodKubelet() as kubelet:
         yield kubelet
-
-
-def mutations(value):
-    """Each way to lose one field, or to give one another type or an absurd value."""
-    yield from (None, [], {}, "", "\ud800", -1, 10**30, float("nan"), [[]])
-    keys = (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    )
-    for key in keys:
-        del (without := copy.copy(value))[key]
-        yield without
-        for inner in mutations(value[key]):
-            (changed := copy.copy(value))[key] = inner
-            yield changed
 
 
 @pytest.fixture

@@ -68,8 +68,10 @@ class Store:
             )
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError from error
-        if case.cure not in (CURES if case.is_owed else ("", *CURES)):
-            raise ValueError(case.cure)
+        cures = CURES if case.is_owed or case.is_under_repair else ("", *CURES)
+        times = [*case, *case.strikes, *(each.time for each in case.history)]
+        if case.cure not in cures or not all(0 <= t < 2**37 for t in times if type(t) is float):
+            raise ValueError(record)
         # A reboot does more than any repair, and ends the pods too.
         is_current = case.boot_id == self._boot_id or case.phase == Phase.SERVING
         return case if is_current else case.closed(time.time())
