@@ -81,7 +81,7 @@ class Ward(Node):
         return self.api.node.get("status", {}).get("conditions", [{}])[0]
 
     def open(self, node, how="open"):
-        """A real process that has the node open, or only mapped."""
+        """A real process that has the node open, only mapped, or open in a thread alone."""
         process = self.spawn([sys.executable, "-c", _HOLD, node, how])
         process.wait_for_log("holding")
         (self.tree.root / f"proc/{process.pid}").symlink_to(f"/proc/{process.pid}")
@@ -89,11 +89,15 @@ class Ward(Node):
 
 
 _HOLD = """
-import ctypes, os, signal, sys
+import ctypes, os, signal, sys, threading
 descriptor = os.open(sys.argv[1], os.O_RDONLY)
 if sys.argv[2] == "map":  # Python's own mmap would keep a descriptor.
     ctypes.CDLL(None).mmap(None, 4096, 1, 1, descriptor, ctypes.c_long(0))
     os.close(descriptor)
+if sys.argv[2] == "thread":  # The main thread exits, and so /proc/PID/fd is empty.
+    threading.Thread(target=signal.pause).start()
+    print("holding", file=sys.stderr, flush=True)
+    ctypes.CDLL(None).pthread_exit(0)
 print("holding", file=sys.stderr, flush=True)
 signal.pause()
 """

@@ -115,6 +115,11 @@ class Fault(NamedTuple):
     cure: str | None = None  # One of CURES, where that is known.
     loses_work: bool = True  # False if the pods that are running can go on.
     drains: bool = False  # It is a cordon whose author wants the pods evicted.
+    relapsed: float = 0  # When it last returned, after it had begun to pass.
+
+    @property
+    def unbroken_since(self) -> float:
+        return self.relapsed or self.since
 
 
 CURES = ("rebind", "reset", "bus-reset", "reboot", "service")

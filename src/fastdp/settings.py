@@ -156,6 +156,7 @@ class HealConfig(NamedTuple):
     window: float  # Seconds, like `retry`.
     retry: float
     lease: str  # NAMESPACE/NAME. Empty turns the fleet's brake off.
+    hold_down: float = 0  # A repaired GPU may have to sit this out.
 
     @property
     def uses_api(self) -> bool:

@@ -23,7 +23,8 @@ def test_the_nodes_limit_outlasts_a_restart(ward):
     daemon.stop()
     daemon = ward.heal("evict", "--heal-node-limit=1")
     gpus[1].nodes[0].unlink()
-    ward.waits(gpus[1], "the node has had its 1 GPUs healed in 600s")
+    ward.waits(gpus[1], "the node is at its --heal-node-limit of 1 in 600s")
+    until(lambda: ward.node_events("HealingLimited"))
     assert ward.api.evicted == uids[:1]
     daemon.stop()
     ward.heal("evict", "--heal-node-limit=1", "--heal-window=1s")
@@ -80,7 +81,19 @@ def test_a_thousand_nodes_that_fail_at_once(tmp_path):
         api = Api(str(server.kubeconfig))
         refusals = list(pool.map(ask, range(1000)))
         assert refusals.count("") == 10
-        assert "over 20 GPUs needed healing" in ask(refusals.index(""))
+        assert "11 GPUs were waiting" in ask(refusals.index(""))
         lease = server.objects[LEASE]["metadata"]
         assert len(json.loads(lease["annotations"]["heal.fastdp/turns"])["turns"]) == 10
         assert lease["resourceVersion"] == "21"  # Nobody writes once the brake is pulled.
+
+
+def test_the_vfs_of_one_card_are_no_outbreak(ward):
+    (pf,) = ward.plug(1, vfs=4)
+    vfs = [ward.tree.plug(f"0000:03:00.{n}", pf=pf) for n in range(1, 5)]
+    daemon = ward.heal("evict")
+    uid = ward.run("a", f"{vfs[0].name}-0")
+    daemon.freeze()
+    for vf in vfs:
+        ward.tree.unplug(vf)
+    daemon.thaw()
+    until(lambda: ward.api.evicted == [uid])

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from harness import FASTDP, I915, healthy, refusal, released, until
-from healing import LEASE
+from healing import LEASE, OWNED
 
 
 def test_drain_then_repair_then_uncordon(ward):
@@ -36,13 +36,18 @@ def test_drain_then_repair_then_uncordon(ward):
 
 def test_a_drain_that_cannot_end_says_so(ward):
     ward.plug(1)
-    ward.heal("evict")
-    ward.run("bare", "card0-0", labels={})
+    ward.heal("evict", "--allocation-check-period=1h")
+    uid = ward.run("bare", "card0-0", labels={})
     done = ward.cli("drain", "card0", "--reason", "a new fan")
     assert "team/bare is left alone: no controller" in done.stdout
     assert (done.returncode, ward.api.evicted) == (1, [])
     assert "cordoned for a drain: a new fan" in ward.cli("status").stdout
     assert "needs --heal repair" in ward.cli("repair", "card0").stderr
+    ward.api.add_pod("bare", uid, **OWNED)
+    again = ward.spawn([*FASTDP, "drain", "card0", *ward.flags()], stdout=subprocess.DEVNULL)
+    until(lambda: ward.api.evicted)
+    ward.end("bare")
+    assert again.wait() == 0
 
 
 def test_by_annotation_and_a_cordons_text_stays_text(ward):

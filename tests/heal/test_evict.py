@@ -8,11 +8,12 @@ import time
 import pytest
 
 from fastdp.cluster.events import timestamp
+from fastdp.heal.store import file_name
 from fastdp.testing import Refused
 
 from fakes import FIRST, published
-from harness import I915, Queried, healthy, until
-from healing import OWNED, QUICK
+from harness import I915, Queried, healthy, locked, until
+from healing import LEASE, OWNED, QUICK
 from nvidia_node import GPU
 from tenants import PODS
 
@@ -136,7 +137,7 @@ def test_under_dra(ward):
     ward.waits(bad, "Use a ResourceClaimTemplate")
 
 
-def test_no_lost_reply_restart_or_second_instance_evicts_a_pod_twice(ward):
+def test_no_lost_reply_or_restart_evicts_a_pod_twice(ward):
     bad, other, *_ = ward.plug(5)
     ward.api.loses_replies = True
     first = ward.heal("evict")
@@ -144,19 +145,24 @@ def test_no_lost_reply_restart_or_second_instance_evicts_a_pod_twice(ward):
     bad.nodes[0].unlink()
     until(lambda: ward.api.evicted)
     first.stop(signal.SIGKILL)
-    ward.heal("evict"), ward.heal("evict")
+    ward.heal("evict")
     other.nodes[0].unlink()
     ward.waits(other, "team/b is ending"), ward.waits(bad, "team/a is ending")
     assert ward.api.evicted == uids[:2]
 
 
-def test_a_lost_gpus_pod_is_still_evicted_after_a_restart(ward):
-    bad, _ = ward.plug(2)
+@pytest.mark.parametrize("is_vf", [False, True])
+def test_a_lost_gpus_pod_is_still_evicted_after_a_restart(ward, is_vf):
+    bad, _ = ward.plug(1, vfs=int(is_vf))[0], ward.tree.plug()
+    vfs = [ward.tree.plug("0000:03:00.1", pf=bad)] if is_vf else []
     daemon = ward.heal("evict")
-    uid = ward.run("a", "card0-0")
+    uid = ward.run("a", f"{[bad, *vfs][-1].name}-0")
     ward.api.protected.add("a")
-    until(lambda: list(ward.tree.root.glob("state/allocations-v1/*")))
-    ward.tree.unplug(bad)
+    until(lambda: any(uid in p.read_text() for p in ward.tree.root.glob("state/alloc*/*.json")))
+    daemon.freeze()
+    for gpu in (*vfs, bad):
+        ward.tree.unplug(gpu)
+    daemon.thaw()
     ward.waits(bad, "disruption budget")
     daemon.stop()
     ward.api.protected.clear()
@@ -207,3 +213,42 @@ def test_a_gpu_that_keeps_losing_pods_is_quarantined_until_cleared(ward):
     assert status.count("evicted team/p") == 3
     assert ward.cli("clear", "card0").stdout == "cleared card0 (0000:03:00.0): it was quarantined\n"
     ward.kubelet.wait_for(I915, healthy("card0-0", "card1-0"))
+
+
+def test_only_the_instance_in_charge_acts_and_only_with_the_gpus_lock(ward):
+    first, second, *_ = ward.plug(5)
+    old = ward.heal("evict")
+    uids = [ward.run("a", "card0-0"), ward.run("b", "card1-0")]
+    new = ward.heal("evict")
+    old.wait_for_log("standing by")
+    (lock := ward.tree.root / "state/heal-v1/locks" / file_name(first.address)).mkdir()
+    with locked(lock):
+        first.nodes[0].unlink(), second.nodes[0].unlink()
+        ward.waits(second, "is ending")
+        assert ward.api.evicted == uids[1:]
+    new.wait_for_log("evicted team/a")
+    assert "story.py" not in old.log
+
+
+def test_a_drained_slice_does_not_free_its_sibling_from_the_brakes(ward, nvidia):
+    first, second = nvidia.divide(gpu := nvidia.plug(), "3g.40gb", "3g.40gb")
+    ward.api.objects[LEASE] = {"metadata": {"annotations": {"heal.fastdp/brake": "stop"}}}
+    ward.heal("evict", f"--resource={GPU}", "--mig-strategy=single")
+    ward.run("b", second, resource=GPU)
+    assert ward.cli("drain", first).returncode == 0
+    nvidia.xid(gpu, 48, gi=2)
+    ward.waits(gpu, "brake is pulled")
+    assert not ward.api.evicted
+
+
+def test_a_monitor_stays_when_the_last_gpu_goes(ward):
+    (gpu,), monitoring = ward.plug(1), "gpu.intel.com/monitoring"
+    ward.heal("evict", "--enable-monitoring")
+    ward.run("watcher", *until(lambda: ward.kubelet.free(monitoring)), resource=monitoring)
+    uid = ward.run("a", "card0-0")
+    gpu.nodes[0].unlink()
+    ward.kubelet.wait_for(monitoring, healthy())
+    ward.waits(gpu, "is ending")
+    ward.end("a")
+    ward.reaches(gpu, "DeviceDrained")
+    assert ward.api.evicted == [uid]

@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from harness import REPO, until
+from harness import FASTDP, REPO, until
 from nvidia_node import GPU, only
 
 
@@ -102,3 +102,18 @@ def test_old_nvlink_peers_are_reset_together_and_slices_never(ward, nvidia, smi,
     smi.expect(f"-i {first.uuid},{second.uuid} -r")
     ward.reaches(first, "DeviceRepaired")
     assert not ward.api.evicted
+
+
+def test_a_refused_reset_by_hand_leaves_a_healthy_gpu_and_a_pause_alone(ward, nvidia, smi, start):
+    gpu = nvidia.plug()
+    start("--heal-retry=100ms")
+    only(ward, gpu)
+    command = ward.spawn([*FASTDP, "repair", gpu.uuid, *ward.flags()], stdout=subprocess.DEVNULL)
+    smi.expect_query(gpu, "Disabled")
+    assert smi.asked() == f"-i {gpu.uuid} -r"
+    assert ward.cli("pause").returncode == 0
+    smi.reply("Not supported", status=3)
+    assert command.wait() == 1
+    assert ward.cli("resume").returncode == 0
+    only(ward, gpu)
+    assert ward.story(gpu) == ["RepairRequested", "RepairStarted", "RepairFailed"]

@@ -1,10 +1,12 @@
 """`--heal repair`, on a fake driver. tests/e2e/kernel has a real one."""
 
+import os
 import signal
 import sys
 
 import pytest
 
+from fakes import on_a_disk_that_can_hang
 from harness import I915, Queried, Uevents, healthy, until
 from healing import QUICK
 
@@ -49,14 +51,14 @@ def test_evicted_then_repaired_once_no_process_has_it(ward):
     ward.run("a", "card0-0"), ward.run("b", "card1-0")
     daemon.stop()
     ward.wedge(bad)
-    opener, mapper = ward.open(bad.nodes[1]), ward.open(bad.nodes[0], "map")
+    holders = [ward.open(bad.nodes[1], how) for how in ("open", "map", "thread")]
     ward.open(good.nodes[1])
     queried = Queried(ward, "--heal=evict,repair", *QUICK, *ward.api.flags)
     ward.waits(bad, "team/a is ending")
     ward.end("a")
-    for _ in range(2):
+    for _ in holders:
         ward.waits(bad, "(process")
-        holder = opener if f" {opener.pid})" in ward.case(bad)["note"] else mapper
+        (holder,) = (each for each in holders if f" {each.pid})" in ward.case(bad)["note"])
         assert not ward.driver.calls
         holder.stop(signal.SIGKILL)
         until(lambda: f" {holder.pid})" not in ward.case(bad)["note"])  # noqa: B023
@@ -68,7 +70,8 @@ def test_evicted_then_repaired_once_no_process_has_it(ward):
     assert all(each.health["card1-0"] for each in ward.kubelet.lists(I915) if each.health)
 
 
-def test_a_wedge_that_returns_gets_a_bus_reset_and_then_a_quarantine(ward):
+@pytest.mark.parametrize("cure", ["repair", "clear"])
+def test_a_wedge_that_returns_gets_a_bus_reset_and_then_a_quarantine(ward, cure):
     if not (uevents := Uevents(ward)).available:
         pytest.skip("this user may not make user namespaces")
     bad, _ = ward.plug(2)
@@ -77,18 +80,28 @@ def test_a_wedge_that_returns_gets_a_bus_reset_and_then_a_quarantine(ward):
     flags = "--heal=repair", "--heal-lease=", "--heal-retry=200ms"
     daemon = ward.start(*flags, under=uevents.inside)
     ward.kubelet.wait_for(I915, BOTH)
+
+    def plug_wedged(*address, plug=ward.tree.plug, **options):
+        daemon.freeze()
+        uevents.about_card("change", gpu := plug(*address, **options), "WEDGED=rebind,bus-reset")
+        daemon.thaw()
+        return gpu
+
+    ward.tree.plug = plug_wedged
     uevents.about_card("change", bad, "WEDGED=rebind,bus-reset")
-    for count in 2, 4:
-        until(lambda count=count: len(ward.driver.calls) == count)
-        uevents.about_card("change", bad, "WEDGED=rebind,bus-reset")
     ward.reaches(bad, "DeviceQuarantined")
+    del ward.tree.plug
     assert " ".join(steps(daemon)) == "unbind bind reset_method unbind reset bind reset_method"
     assert (bad.sysfs / "reset_method").read_text() == "flr bus\n"
     first_out = [each.health["card0-0"] for each in ward.kubelet.lists(I915)].index(False)
     assert not any(each.health["card0-0"] for each in ward.kubelet.lists(I915)[first_out:])
-    done = ward.cli("repair", "card0")
-    assert done.stdout == "card0: applying a bus-reset\ncard0: it has passed its check\n"
+    if cure == "repair":
+        done = ward.cli("repair", "card0")
+        assert done.stdout == "card0: applying a bus-reset\ncard0: it has passed its check\n"
+    else:
+        assert "; a repair follows" in ward.cli("clear", "card0").stdout
     ward.kubelet.wait_for(I915, BOTH)
+    assert len(ward.driver.calls) == 6
 
 
 @pytest.mark.parametrize("last", range(1, 12))
@@ -127,6 +140,7 @@ def test_a_driver_that_will_not_bind_is_tried_again(ward):
     daemon = ward.heal("repair", "--heal-retry=1h")
     ward.waits(bad, "kept 3600s apart")
     assert "cannot write 0000:03:00.0 to" in ward.case(bad)["history"][-1]["text"]
+    assert "no driver: run `fastdp repair`" in ward.cli("clear", bad.address).stderr
     daemon.stop()
     aside.rename(bind)
     ward.heal("repair", "--heal-retry=100ms")
@@ -181,3 +195,53 @@ def test_what_it_cannot_see_or_cure_is_left(ward):
     ward.waits(blind, "cannot tell who has it open")
     ward.waits(flash, "it needs service")
     assert not ward.driver.calls
+
+
+@pytest.mark.parametrize("trouble", ["a full disk", "a damaged case"])
+def test_after_a_kill_the_driver_is_bound_again_despite(ward, trouble):
+    bad, _ = ward.plug(2)
+    ward.wedge(bad)
+    flags, state = ("--heal=repair", "--heal-lease="), ward.tree.root / "state"
+    ward.command = stepped(4)
+    ward.start(*flags).wait()
+    until(lambda: ward.driver.calls == REBIND[:1])
+    if trouble == "a full disk":
+        ward.touch("/state.fail")
+    else:
+        next(state.glob("heal-v1/cases/*.json")).write_text("{")
+    ward.command = on_a_disk_that_can_hang(state)
+    daemon = ward.start(*flags)
+    until(lambda: ward.driver.calls[:2] == REBIND)
+    if trouble == "a full disk":
+        daemon.wait_for_log("No space left")
+        until(lambda: "HealingUnavailable" in ward.cli("status").stdout)
+        state.with_suffix(".fail").unlink()
+    ward.reaches(bad, "DeviceRepaired")
+
+
+def test_one_repair_at_a_time_and_none_while_pods_are_unknown(ward):
+    gpus = ward.plug(4)[:2]
+    for gpu in gpus:
+        ward.wedge(gpu)
+    socket = ward.kubelet.root / "pod-resources/kubelet.sock"
+    aside = socket.rename(socket.with_name("aside"))
+    ward.heal("repair")
+    ward.waits(gpus[0], "the kubelet does not say")
+    aside.rename(socket)
+    for gpu in gpus:
+        ward.reaches(gpu, "DeviceRepaired")
+    first, second = sorted([e["unix_time"] for e in ward.case(gpu)["history"][1:]] for gpu in gpus)
+    assert first[-1] < second[0]
+
+
+def test_a_search_that_hangs_stops_no_eviction(ward):
+    idle, held, *_ = ward.plug(4)
+    ward.wedge(idle)
+    for folder in "fd/0", "task/7/fd":
+        (ward.tree.root / "proc/7" / folder).mkdir(parents=True)
+    os.mkfifo(ward.tree.root / "proc/7/task/7/maps")
+    ward.heal("evict,repair")
+    uid = ward.run("a", "card1-0")
+    held.nodes[0].unlink()
+    until(lambda: ward.api.evicted == [uid], timeout=40)
+    ward.waits(idle, "a look at process 7 hangs")

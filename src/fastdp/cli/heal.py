@@ -12,12 +12,13 @@ from fastdp.parsing import values
 from fastdp.runtime.text import one_line
 from fastdp.settings import Config
 
-_POLL = 0.2
+_POLL, _REPAIR = 0.2, 600.0  # Seconds.
 _RESTART = 30.0  # Seconds to wait for a daemon that has gone. The next one takes up its work.
 
 
 def drain(config: Config, device: str, reason: str) -> None:
     _require(config.state_dir, "evict")
+    list(call_daemons(config.state_dir, "look_again"))
     for name in cordon(config, device, reason, drains=True):
         shown: dict[str, bool] = {}
         for answers in _poll(config.state_dir, "drain", name):
@@ -43,7 +44,10 @@ def repair(state_dir: str, device: str) -> None:
         name = values.address(name)
     if not (gpu := next(filter(None, _ask(state_dir, "repair", name)), None)):
         raise Error(f"the daemon serves no device {device!r}; see `fastdp list`")
+    deadline = time.monotonic() + _REPAIR
     for reports in _poll(state_dir, "healing"):
+        if time.monotonic() > deadline:
+            raise Error(f"the repair has not ended within {_REPAIR:g}s; see `fastdp status`")
         cases = (each for report in reports for each in report["devices"])
         entries = (
             entry for each in cases if each["key"] == gpu["key"] for entry in each["history"]

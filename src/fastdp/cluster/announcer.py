@@ -59,7 +59,9 @@ def _events(item: Item, before: State, after: State | None) -> Iterator[Event]:
         yield Event("Normal", "DeviceWithdrawn", f"{device} is no longer offered")
         return
     (old_faults, old_cordons), (faults, cordons) = _split(before.faults), _split(after.faults)
-    if faults and faults != old_faults:
+    if any(fault.check == "heal" for fault in (*before.faults, *after.faults)):
+        pass  # Healing has Events of its own, and a repair makes the device vanish for a moment.
+    elif faults and faults != old_faults:
         yield Event("Warning", "DeviceUnhealthy", f"{device} is unhealthy: {faults}")
     elif old_faults and not faults:
         yield Event("Normal", "DeviceRecovered", f"{device} has recovered from: {old_faults}")

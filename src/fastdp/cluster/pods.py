@@ -8,6 +8,8 @@ from fastdp.model import Error, Pod
 
 # The chart's admission policy demands this label, and looks up the pod only for such evictions.
 _LABELS = {"app.kubernetes.io/managed-by": "fastdp"}
+_BUDGET = "its disruption budget allows no eviction"
+_TWO_BUDGETS = "Kubernetes evicts no pod that has more than one disruption budget"
 
 
 class Spared(Error):
@@ -58,7 +60,8 @@ class Pods:
         except ApiError as error:
             # A busy server also answers 429, and a pod with two budgets gets a 500.
             if "disruptionbudget" in str(error).lower().replace(" ", ""):
-                raise Spared("its disruption budget allows no eviction") from None
+                has_two = error.status == HTTPStatus.INTERNAL_SERVER_ERROR
+                raise Spared(_TWO_BUDGETS if has_two else _BUDGET) from None
             if error.is_refusal:
                 raise Spared(str(error)) from None
             raise

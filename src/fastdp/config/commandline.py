@@ -154,6 +154,7 @@ def _heal(given: Flags) -> settings.HealConfig:
         window=given.heal_window,
         retry=given.heal_retry,
         lease=given.heal_lease,
+        hold_down=given.health_hold_down,
     )
 
 

@@ -29,6 +29,7 @@ class Answers:
             "pause": lambda _: self._with_drivers(lambda kind: kind.pause()),
             "resume": lambda _: self._with_drivers(lambda kind: kind.resume()),
             "healing": lambda _: desk and desk.report(),
+            "look_again": lambda _: desk and desk.look_again(),
             "drain": lambda name: desk and desk.drain(name),
             "repair": self._repair,
             "list": lambda _: listing.describe(core.config, core.snapshot(), knows_health=True),
@@ -57,7 +58,9 @@ class Answers:
         try:
             pardoned = self._desk.clear(name) if self._desk else []
         except (Error, OSError) as error:
-            pardoned = [clearing.Cleared(name, "", str(error))]
+            return [clearing.Cleared(name, "", str(error))]
+        if any(each.remaining for each in pardoned):
+            return pardoned
         forgotten = clearing.forget(core.snapshot(), core.roster, core.reconciler.unlist, name)
         return pardoned + (forgotten or clearing.clear(core.snapshot, core.health.table, name))
 

@@ -11,9 +11,11 @@ from fastdp.daemon.core import Core
 from fastdp.heal.desk import Desk
 from fastdp.heal.drainer import Drainer
 from fastdp.heal.fleet import Fleet
-from fastdp.heal.healer import Healer, Node
+from fastdp.heal.healer import Healer
 from fastdp.heal.mover import Mover
+from fastdp.heal.repairs import Workshop
 from fastdp.heal.scheduler import Scheduler
+from fastdp.heal.senses import Node, Parts
 from fastdp.heal.store import Store
 from fastdp.heal.story import Story
 from fastdp.heal.turns import Turns
@@ -54,7 +56,8 @@ def wire(
     )
     fleet = Fleet(api, name, rules) if api and rules.lease else None
     turns = Turns(rules, config.check_period, fleet, core.notices)
-    parts = Store(config.state_dir, boot_id(config.host)), turns, Story(record), drainer
-    healer = Healer(config, node, *parts)
+    store = Store(config.state_dir, boot_id(config.host))
+    parts = Parts(node, store, turns, Workshop(config.state_dir, config.host), drainer)
+    healer = Healer(config, parts, story := Story(record), core.notices)
     core.reconciler.follow_devices(healer.wake)
-    return healer, Desk(rules, node, healer, *parts)
+    return healer, Desk(rules, healer, parts, story)

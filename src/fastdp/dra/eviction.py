@@ -34,7 +34,7 @@ class Evictions:
         for name, item in snapshot.placement.by_id(self._driver).items():
             if not (faults := snapshot.faults_of(item)):
                 self._refused.pop(name, None)
-            began = [f.since for f in faults if f.loses_work and not f.is_passing]
+            began = [f.unbroken_since for f in faults if f.loses_work and not f.is_passing]
             if (wait := min(began, default=math.inf) + self._grace - time.time()) > 0:
                 waits.append(wait)
                 continue

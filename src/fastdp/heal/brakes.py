@@ -3,7 +3,7 @@
 A GPU takes a turn just before each eviction or repair, and the turn counts for one window.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastdp.settings import HealConfig
@@ -27,12 +27,12 @@ def on_fleet(ledger: Ledger, gpu: str, now: float, rules: HealConfig) -> tuple[L
     if gpu in turns or len(turns) < rules.fleet_limit:
         waiting.pop(gpu, None)
         return Ledger(turns | {gpu: now}, waiting), ""
-    refusal = f"the fleet has had its {rules.fleet_limit} GPUs healed in {rules.window:g}s"
+    refusal = f"the fleet is at its --heal-fleet-limit of {rules.fleet_limit} in {rules.window:g}s"
     if gpu in waiting:
         return ledger, refusal
     if len(waiting) < rules.fleet_limit:
         return Ledger(turns, waiting | {gpu: now}), refusal
-    why = f"over {len(turns) + len(waiting)} GPUs needed healing within {rules.window:g}s"
+    why = f"{len(waiting) + 1} GPUs were waiting, which is more than --heal-fleet-limit"
     return on_fleet(Ledger(turns, {}, why), gpu, now, rules)
 
 
@@ -41,12 +41,12 @@ def on_node(turns: Mapping[str, float], gpu: str, now: float, rules: HealConfig)
     turns = _recent(turns, now, rules)
     if gpu in turns or len(turns) < rules.node_limit:
         return ""
-    return f"the node has had its {rules.node_limit} GPUs healed in {rules.window:g}s"
+    return f"the node is at its --heal-node-limit of {rules.node_limit} in {rules.window:g}s"
 
 
-def outbreak(failed: Mapping[str, float], gpu: str, total: int, rules: HealConfig) -> str:
-    """Why the GPU's fault looks like one of the driver or the node. `failed` has faults' times."""
-    together = sum(abs(each - failed.get(gpu, each)) < rules.window for each in failed.values())
+def outbreak(began: float, failed: Sequence[float], total: int, rules: HealConfig) -> str:
+    """Why a fault looks like one of the driver or the node. `failed` has each faulty GPU's time."""
+    together = sum(abs(each - began) < rules.window for each in failed)
     if together <= max(_FEW, total / 2):
         return ""
     return f"the node's brake is pulled: {together} of its GPUs have failed together"

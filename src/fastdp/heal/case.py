@@ -43,9 +43,9 @@ class Case(NamedTuple):
     since: float = 0.0
     due: float = 0.0  # The end of a fence's wait, of a check, or of an operator's patience.
     note: str = ""  # What it is waiting for.
-    began: float = 0.0  # The time of the present fault, which the next two describe.
+    began: float = 0.0  # The time of the present fault, which the next three describe.
     fault: str = ""
-    loses_work: bool = False
+    doomed: tuple[str, ...] = ()  # The keys of the units whose work it has ended.
     cure: str = ""
     is_owed: bool = False  # A repair has begun or been asked for, and none has passed its check.
     is_by_hand: bool = False

@@ -13,7 +13,7 @@ from fastdp.inventory.unit import Unit
 from fastdp.model import PRESENCE, Fault
 
 SETTLE = 0.15  # Seconds in which a node may return, and GPUs that fail together show as such.
-_ANNOUNCED = {PRESENCE, "wedge", "xid", "aer", "source"}  # All other checks are polled.
+_ANNOUNCED = {PRESENCE, "wedge", "xid", "aer", "source"}  # The others may be polled.
 _OWN = ("scan", "device", "health")  # The origins of faults that are in the device itself.
 
 
@@ -39,15 +39,20 @@ class Patient(NamedTuple):
 
         def counts(fault: Fault) -> bool:
             wait = SETTLE + 1.5 * poll_period * (fault.check not in _ANNOUNCED)
-            # A hot GPU slows down, and its work goes on.
-            matters = (fault.loses_work or fault.cure) and fault.check != "temperature"
-            return bool(matters) and not fault.is_passing and now >= fault.since + wait
+            return _matters(fault) and now >= fault.unbroken_since + wait
 
         return self._replace(causes=[c for c in self.causes if c.fault.drains or counts(c.fault)])
 
-    def doomed(self) -> set[str]:
+    @property
+    def is_drained(self) -> bool:
+        """Whether an operator has asked for every pod to go that must."""
+        drained = {key for fault, keys in self.causes if fault.drains for key in keys}
+        return bool(drained) and drained == self.doomed()
+
+    def doomed(self, *, drained: bool = True) -> set[str]:
         """The keys of the units whose pods must go."""
-        return {k for fault, keys in self.causes if fault.loses_work or fault.drains for k in keys}
+        causes = (c for c in self.causes if c.fault.loses_work or (drained and c.fault.drains))
+        return {key for each in causes for key in each.keys}
 
 
 def examine(snapshot: Snapshot, cases: Mapping[str, Case], missing: Set[str]) -> dict[str, Patient]:
@@ -60,8 +65,8 @@ def examine(snapshot: Snapshot, cases: Mapping[str, Case], missing: Set[str]) ->
     dead = {
         name
         for name, faults in own
-        if any(fault.loses_work for fault in faults)
-        and not (name in placement.by_key and placement.by_key[name].unit.hardware.cut_from)
+        if any(each.loses_work and _matters(each) for each in faults)
+        and not _is_slice(name, placement)
     }
     for name, faults in (*own, *cordons):
         for fault in (each for each in faults if each.check != "cordon" or each.drains):
@@ -69,15 +74,18 @@ def examine(snapshot: Snapshot, cases: Mapping[str, Case], missing: Set[str]) ->
                 unit
                 for unit in placement.reach.get(name, ())
                 if as_seen_by(unit, name, fault) in snapshot.faults.get(unit.key, ())
+                # A monitor has no fault of its own, and looks ill during the last GPU's repair.
+                and (fault.drains or not placement.by_key[unit.key].kind.monitors)
             ]
             if reached:
                 home = _home(min(reached, key=lambda unit: _rank(unit, name, placement)), dead)
                 causes[home].append(Cause(fault, {unit.key for unit in reached}))
     # A lost GPU is listed for only a few minutes, and its pods may be kept for longer.
-    for key in missing & cases.keys() - snapshot.causes.get("scan", {}).keys():
-        case = cases[key]
-        fault = Fault(PRESENCE, case.fault, case.began, loses_work=case.loses_work)
-        causes[key] += [Cause(fault, {key})] if case.began else []
+    unlisted = missing - snapshot.causes.get("scan", {}).keys()
+    for key, case in cases.items():
+        if case.began and (gone := unlisted & {key, *case.doomed}):
+            fault = Fault(PRESENCE, case.fault, case.began, loses_work=bool(case.doomed))
+            causes[key].append(Cause(fault, gone & set(case.doomed)))
     return {key: _patient(key, causes[key], snapshot, cases) for key in {*causes, *cases}}
 
 
@@ -86,15 +94,26 @@ def holders(snapshot: Snapshot, keys: Iterable[str]) -> list[Allocation]:
     return [each for key in sorted(keys) for each in snapshot.allocations.get(key, ()) if each.part]
 
 
-def count_gpus(placement: Placement) -> int:
-    units = (item.unit for item in placement.items if item.kind.is_hardware)
-    return len({unit.hardware.cut_from or unit.address or unit.key for unit in units})
+def card_of(key: str, placement: Placement) -> str:
+    """The physical GPU that a VF, partition or slice is a part of."""
+    parents = placement.by_key[key].unit.on if key in placement.by_key else ()
+    return next((each for each in parents if not _is_slice(each, placement)), key)
 
 
 def _rank(unit: Unit, name: str, placement: Placement) -> tuple[bool, bool]:
     """Two kinds may have one GPU. The name means the one that offers it."""
     is_named = name in (unit.key, unit.address, *unit.hardware.aliases)
     return not is_named, not isinstance(placement.by_key[unit.key], Item)
+
+
+def _matters(fault: Fault) -> bool:
+    """A hot GPU slows down, and its work goes on."""
+    is_grave = bool(fault.loses_work or fault.cure) and fault.check != "temperature"
+    return is_grave and not fault.is_passing
+
+
+def _is_slice(key: str, placement: Placement) -> bool:
+    return key in placement.by_key and bool(placement.by_key[key].unit.hardware.cut_from)
 
 
 def _home(unit: Unit, dead: Set[str]) -> str:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
 
-from fastdp.heal import scheduler
 from fastdp.heal.diagnosis import Patient, holders
 from fastdp.heal.mover import Mover, Target, Verdict, targets
 from fastdp.inventory.kind import Item
@@ -19,13 +18,15 @@ class Drainer:
     def __init__(
         self,
         mover: Mover,
-        avoids: Callable[[Sequence[Item], Snapshot], bool],
+        avoids: Callable[[Sequence[Item], Snapshot, float], bool],
         turned_away: Callable[[Item], Iterable[Holder]],
     ) -> None:
         """`turned_away` gives the claims that have a device, but were refused it."""
         self._mover, self._avoids, self._turned_away = mover, avoids, turned_away
         self._targets: dict[str, Set[Target]] = {}  # By GPU, as of its last look.
+        self.look_again = mover.look_again
         self._causes: dict[str, str] = {}
+        self._movable_since: dict[str, float] = {}
 
     def look(
         self, patient: Patient, snapshot: Snapshot, is_braked: bool
@@ -46,8 +47,10 @@ class Drainer:
         movable = sorted({str(each.pod) for each in verdicts if not each.why})
         staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
         staying += [UNNAMED] * (bool(held) and not holding)
-        is_new = time.time() < since + scheduler.PATIENCE
-        if movable and is_new and not self._avoids(items, snapshot):
+        now = time.monotonic()
+        waited = now - self._movable_since.pop(key, now)
+        self._movable_since |= {key: now - waited} if movable else {}
+        if movable and not self._avoids(items, snapshot, waited):
             return [], ["the scheduler has yet to hear that it is out of service", *staying]
         return movable, staying
 
@@ -63,9 +66,9 @@ class Drainer:
     def keep(self, keys: Set[str]) -> None:
         """Forgets all other GPUs."""
         self._targets = {key: self._targets[key] for key in keys & self._targets.keys()}
+        self._movable_since = {k: at for k, at in self._movable_since.items() if k in keys}
         self._mover.keep(set[Target]().union(*self._targets.values()))
 
     def remaining(self, held: Sequence[Holder]) -> list[Verdict]:
         """For any thread."""
-        known = self._mover.verdicts
-        return [known.get(each) or Verdict(each.pod) for each in targets(held)]
+        return [self._mover.current(each) or Verdict(each.pod) for each in targets(held)]

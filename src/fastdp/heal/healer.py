@@ -3,20 +3,17 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
 
 from fastdp.heal import diagnosis, story
 from fastdp.heal.case import Case, Identity, Phase
 from fastdp.heal.diagnosis import SETTLE, Patient
-from fastdp.heal.drainer import Drainer
-from fastdp.heal.machine import DAY, Action, Seen, decide
-from fastdp.heal.repairs import Workshop
-from fastdp.heal.store import Store
-from fastdp.heal.turns import Turns
+from fastdp.heal.machine import DAY, PATIENCE, Action, Seen, decide
+from fastdp.heal.senses import Parts, Senses
+from fastdp.health.notices import Notice, Notices
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.model import Error, Faults
+from fastdp.model import Error
 from fastdp.runtime.periodic import Periodic
 from fastdp.settings import Config
 
@@ -26,34 +23,20 @@ _EXIT_WAIT = 20.0  # Seconds. The kubelet allows a pod 30.
 _COMMAND_WAIT = 5.0
 
 
-class Node(NamedTuple):
-    """What the rest of the daemon gives the healer."""
-
-    snapshot: Callable[[], Snapshot]
-    refreshed: Callable[[], Snapshot]
-    missing: Callable[[Snapshot], Set[str]]
-    defers: Callable[[str], bool]
-    set_faults: Callable[[Faults], None]
-
-
 class Healer:
-    def __init__(
-        self,
-        config: Config,
-        node: Node,
-        store: Store,
-        turns: Turns,
-        teller: story.Story,
-        drainer: Drainer | None,
-    ) -> None:
-        self._rules, self._poll_period, self._node = config.heal, config.health.period, node
-        self._store, self._turns, self._story, self._drainer = store, turns, teller, drainer
+    def __init__(self, config: Config, parts: Parts, teller: story.Story, notices: Notices) -> None:
+        self._node, self._store, self._turns, self._workshop, self._drainer = parts
+        self._rules, self._poll_period = config.heal, config.health.period
+        self._senses, self._story, self._notices = Senses(config, parts), teller, notices
         self._worker = Periodic("heal", self._round, _PERIOD, SETTLE)
-        self.wake = self._worker.wake
-        self.workshop = Workshop(config.state_dir, config.host, lambda _: self._worker.hurry())
-        self._ours: set[str] = set()
-        self._turn = threading.Condition()  # A command takes it too, between two rounds.
-        self._is_stopping = False
+        self.wake, self._ours, self._is_stopping = self._worker.wake, set[str](), False
+        self._lock = threading.Condition()  # A command takes it too, between two rounds.
+        # A case that could not be stored waits here, which is as if a kill had cut its step short.
+        self._unsaved = {
+            case.gpu.key: case
+            for case in self._workshop.unrestored()
+            if case.gpu.key not in self._store.cases
+        }
         self._publish()
 
     def run(self) -> None:
@@ -63,73 +46,76 @@ class Healer:
         """Lets a repair end first, since the next instance may not have --heal."""
         self._is_stopping = True
         is_busy = any(case.is_under_repair for case in self._store.cases.values())
-        if is_busy and self._turn.acquire(timeout=_COMMAND_WAIT):
-            self._turn.wait_for(lambda: not self.workshop.calls, _EXIT_WAIT)
-            self._turn.release()
+        if is_busy and self._lock.acquire(timeout=_COMMAND_WAIT):
+            self._lock.wait_for(lambda: not self._workshop.calls, _EXIT_WAIT)
+            self._lock.release()
         self._worker.stop()
 
     @contextlib.contextmanager
     def holding(self, key: str) -> Iterator[Case | None]:
         """The GPU's case, for a command to change and `save`. None if it is not ours."""
-        if not self._turn.acquire(timeout=_COMMAND_WAIT):
+        if not self._lock.acquire(timeout=_COMMAND_WAIT):
             raise Error("the daemon is waiting for the API server or the disk: try again")
         try:
             snapshot = self._node.snapshot()
-            gpu = self._examine(snapshot, key)[key].gpu
-            is_wanted = not self._is_deferred(gpu, snapshot)
-            self._ours = self._store.take(self._ours | ({key} if is_wanted else set()))
+            gpu = self._senses.examine(snapshot, key)[key].gpu
+            if not self._is_deferred(gpu, snapshot):
+                self._ours = self._store.take(self._ours | {key})
             yield self._case(gpu) if key in self._ours else None
         finally:
-            self._turn.release()
+            self._lock.release()
             self._worker.hurry()
 
     def save(self, case: Case) -> None:
+        """Raises Error."""
         old, now = self._store.cases.get(case.gpu.key), time.time()
         is_recent = any(each.reason and now - each.time < DAY for each in case.history)
-        is_over = not (case.phase != Phase.SERVING or case.is_quarantined or is_recent)
-        if old if is_over else case != old:
-            self._store.save(case, forget=is_over)
+        is_kept = case.phase != Phase.SERVING or case.is_quarantined or is_recent
+        if old != (case if is_kept else None):
+            self._store.save(case, forget=not is_kept)
             self._publish()
             self._story.tell(old or Case(case.gpu), case)
+        self._unsaved.pop(case.gpu.key, None)
 
     def _round(self) -> float:
-        with self._turn:
+        with self._lock:
             snapshot, now = self._node.snapshot(), time.time()
-            patients = self._examine(snapshot)
+            patients = self._senses.examine(snapshot, *self._unsaved)
+            lasting = {key: each.lasting(now, self._poll_period) for key, each in patients.items()}
             self._ours = self._store.take(
-                {k for k, p in patients.items() if self._wants(p, snapshot)}
+                {k for k, p in lasting.items() if self._wants(p, snapshot)}
             )
+            self._unsaved = {key: self._unsaved[key] for key in self._ours & self._unsaved.keys()}
             self._publish()
-            ours = [patients[key].lasting(now, self._poll_period) for key in sorted(self._ours)]
+            ours, problems = [lasting[key] for key in sorted(self._ours)], [self._store.problem]
             is_new = not self._ours <= self._store.cases.keys()  # Its pod may be as new.
             is_held = any(diagnosis.holders(snapshot, each.doomed()) for each in ours)
             if self._drainer and (is_held or (is_new and any(each.faults for each in ours))):
                 self._node.refreshed()
             for patient in ours:
-                self._advance(patient.gpu)
-            cases = self._store.cases
-            self._turns.review({key for key, case in cases.items() if case.note})
+                try:
+                    self._advance(patient.gpu)
+                except Error as error:
+                    problems.append(str(error))
+            self._notices.post(self, [Notice("HealingUnavailable", why) for why in problems if why])
+            self._turns.review({key for key, case in self._store.cases.items() if case.note})
             if self._drainer:
                 self._drainer.keep(self._ours)
-            self._turn.notify_all()
-        times = [fault.since for each in patients.values() for fault, _ in each.causes]
-        is_fresh = any(now - each < _FRESH for each in (*times, *(c.since for c in cases.values())))
-        settling = (
-            max(each + SETTLE - time.time(), 0.001) for each in times if each + SETTLE > now
-        )
-        return min([_QUICK if is_fresh else _PERIOD, *settling])
+            self._lock.notify_all()
+        return _pause(patients, self._store.cases, now)
 
     def _wants(self, patient: Patient, snapshot: Snapshot) -> bool:
         gpu, placement = patient.gpu, snapshot.placement
-        case = self._store.cases.get(gpu.key)
-        if gpu.key in self.workshop.calls:
+        case = self._unsaved.get(gpu.key) or self._store.cases.get(gpu.key)
+        if gpu.key in self._workshop.calls:
             return True
         if self._is_deferred(gpu, snapshot):
             return False
         if case and case.is_under_repair:  # It must be finished, whoever has the GPU by now.
-            return any(kind.name == gpu.kind for kind, _ in placement.found)
+            is_able = any(kind.name == case.gpu.kind for kind, _ in placement.found)
+            return is_able or time.time() > case.since + PATIENCE
         is_served = gpu.resource in placement.by_resource or gpu.resource in snapshot.lists
-        return is_served and bool(case or patient.lasting(time.time(), self._poll_period).causes)
+        return is_served and bool(case or patient.causes)
 
     def _is_deferred(self, gpu: Identity, snapshot: Snapshot) -> bool:
         """During an update, only the instance that the kubelet calls knows of the newest pods."""
@@ -138,76 +124,52 @@ class Healer:
         return any(map(self._node.defers, own))
 
     def _advance(self, gpu: Identity) -> None:
+        if unsaved := self._unsaved.get(gpu.key):
+            self.save(unsaved)
+            return
         snapshot, case = self._node.snapshot(), self._case(gpu)
         is_unlisted = gpu.key not in snapshot.placement.by_key
         is_unknown = is_unlisted and gpu.kind in snapshot.placement.pending | snapshot.failed
-        if (is_unknown and not case.is_under_repair) or gpu.key in self._disturbed():
+        if (is_unknown and not case.is_under_repair) or gpu.key in self._senses.disturbed():
             return
-        look, inspect = partial(self._look, gpu), partial(self._inspect, gpu)
-        case, action = decide(case, self._rules, look, inspect, partial(self._ask, gpu))
+        look, ask = partial(self._senses.look, case), partial(self._senses.ask, case)
+        case, action = decide(case, self._rules, look, partial(self._inspect, case), ask)
+        if action == Action.RESTORE:  # This is safe to repeat, and so need not wait for the disk.
+            self._workshop.restore(gpu, snapshot).add_done_callback(self._hurry)
+        self._unsaved[gpu.key] = case
         self.save(case)
+        self._act(case, action)
+
+    def _act(self, case: Case, action: Action | None) -> None:
+        gpu = case.gpu
         if case.phase != Phase.REPAIRING:
-            self.workshop.calls.pop(gpu.key, None)
+            self._workshop.calls.pop(gpu.key, None)
         if action == Action.REPAIR:
-            self.workshop.repair(gpu, case.cure, self._node.snapshot())
-        elif action == Action.RESTORE:
-            self.workshop.restore(gpu, snapshot)
+            self._workshop.repair(case, self._node.snapshot()).add_done_callback(self._hurry)
         elif action == Action.EVICT and self._drainer and (pods := self._drainer.evict(gpu.key)):
             self._story.count("evictions", by=len(pods))
             self.save(case.told(time.time(), "PodsEvicted", f"evicted {', '.join(pods)}"))
-        if case.phase == Phase.FENCED and case.due <= time.time():
-            self._worker.hurry()
+        elif case.phase == Phase.FENCED and case.due <= time.time():
+            self._hurry()
 
-    def _look(self, gpu: Identity) -> Seen:
-        snapshot, now = self._node.snapshot(), time.time()
-        patient = self._examine(snapshot, gpu.key)[gpu.key]
-        lasting, refusal = patient.lasting(now, self._poll_period), self._turns.standing(gpu.key)
-        is_drained = any(fault.drains for fault, _ in patient.causes)
-        is_braked = bool(refusal) and not is_drained
-        pods = self._drainer.look(lasting, snapshot, is_braked) if self._drainer else ([], [])
-        is_missing = gpu.key in self._node.missing(snapshot)
-        return Seen(
-            now,
-            lasting.faults,
-            bool(patient.faults) or is_missing,
-            patient.unit is not None and not is_missing,
-            is_drained,
-            *pods,
-            self.workshop.cures(gpu, snapshot) if "repair" in self._rules.means else (),
-            self.workshop.outcome(gpu.key),
-            refusal=refusal,
-        )
+    def _inspect(self, case: Case, seen: Seen) -> Seen:
+        seen = self._senses.inspect(case, seen)
+        return seen._replace(obstacle="fastdp is stopping") if self._is_stopping else seen
 
-    def _inspect(self, gpu: Identity, seen: Seen) -> Seen:
-        for other in self._store.cases.values():
-            if other.is_under_repair and other.gpu.key != gpu.key:
-                return seen._replace(obstacle=f"{other.gpu} is being repaired")
-        found = self.workshop.inspect(gpu, self._case(gpu).reach, self._node.refreshed())
-        obstacle = "fastdp is stopping" if self._is_stopping else found.obstacle
-        return seen._replace(obstacle=obstacle, reach=found.reach, is_on_offer=found.is_on_offer)
-
-    def _ask(self, gpu: Identity) -> str:
-        snapshot, cases, now = self._node.snapshot(), self._store.cases, time.time()
-        failed = {
-            key: (key in cases and cases[key].began) or min(fault.since for fault in faults)
-            for key, each in self._examine(snapshot).items()
-            if each.gpu.resource and key not in self._disturbed()
-            if (faults := each.lasting(now + SETTLE, self._poll_period).faults)
-        }
-        acted = {key: case.acted for key, case in cases.items()}
-        return self._turns.ask(gpu.key, acted, failed, diagnosis.count_gpus(snapshot.placement))
-
-    def _examine(self, snapshot: Snapshot, *also: str) -> Mapping[str, Patient]:
-        cases = {**{key: Case(Identity(key, key)) for key in also}, **self._store.cases}
-        return diagnosis.examine(snapshot, cases, self._node.missing(snapshot) if cases else set())
+    def _hurry(self, _: object = None) -> None:
+        self._worker.hurry()
 
     def _case(self, gpu: Identity) -> Case:
         return self._store.cases.get(gpu.key, Case(gpu))._replace(gpu=gpu)
 
-    def _disturbed(self) -> set[str]:
-        """What another GPU's repair reaches may vanish for a moment. That is no fault."""
-        busy = (case for case in self._store.cases.values() if case.is_under_repair)
-        return {name for case in busy for name in case.reach if name != case.gpu.key}
-
     def _publish(self) -> None:
         self._node.set_faults(story.faults(self._store.cases, dry_run=self._rules.dry_run))
+
+
+def _pause(patients: Mapping[str, Patient], cases: Mapping[str, Case], began: float) -> float:
+    """The seconds until the next round."""
+    faults = [fault.since for each in patients.values() for fault, _ in each.causes]
+    changes = *faults, *(case.since for case in cases.values())
+    period = _QUICK if any(began - each < _FRESH for each in changes) else _PERIOD
+    settling = (each + SETTLE - time.time() for each in faults if each + SETTLE > began)
+    return max(0.001, min([period, *settling]))

@@ -37,7 +37,7 @@ class Seen(NamedTuple):
     now: float
     faults: Sequence[Fault] = ()  # Those that last, and that lose work or have a cure.
     is_ailing: bool = False  # It has any fault at all, or is missing.
-    is_present: bool = True
+    is_present: bool = True  # And nothing that a repair has changed is left to put back.
     is_drained: bool = False  # By an operator.
     movable: Sequence[str] = ()  # The pods that must go, and may be evicted now.
     staying: Sequence[str] = ()  # Why each other one is still there.
@@ -47,6 +47,7 @@ class Seen(NamedTuple):
     reach: tuple[str, ...] = ()  # This and the next come with `obstacle`.
     is_on_offer: bool = False  # Some of what a repair reaches is.
     refusal: str | None = None  # Why it has no turn. Empty if it has one.
+    doomed: tuple[str, ...] = ()  # The keys of the units whose work the faults have ended.
 
 
 Next = tuple[Case, Action | None]
@@ -77,7 +78,7 @@ def step(case: Case, seen: Seen, rules: HealConfig) -> Next:
     if case.phase == Phase.REPAIRING:
         return _repairing(case, seen)
     if case.phase == Phase.VERIFYING:
-        return _verifying(case, seen), None
+        return _verifying(case, seen, rules), None
     case = _diagnose(case, seen)
     if case.is_by_hand:
         return _treat(case, seen, rules)
@@ -85,6 +86,9 @@ def step(case: Case, seen: Seen, rules: HealConfig) -> Next:
         return _drain(case, seen, rules)
     if case.phase == Phase.DRAINING and (seen.is_drained or (seen.faults and case.is_counted)):
         case = case.told(seen.now, "DeviceDrained", "its pods have left")
+    if case.is_owed and not case.began and seen.is_present:
+        # An operator's repair has failed, but the GPU had no fault before and has none now.
+        return case if seen.now < case.since + PROBATION else case.closed(seen.now), None
     if case.is_owed or (case.began and seen.is_ailing):
         return _treat(case, seen, rules)
     return case.closed(seen.now), None
@@ -112,9 +116,7 @@ def _diagnose(case: Case, seen: Seen) -> Case:
     if not case.began:
         case = case._replace(began=min(fault.since for fault in seen.faults))
         case = case.told(seen.now, "", explain(seen.faults))
-    return case._replace(
-        fault=explain(seen.faults), loses_work=any(fault.loses_work for fault in seen.faults)
-    )
+    return case._replace(fault=explain(seen.faults), doomed=seen.doomed)
 
 
 def _drain(case: Case, seen: Seen, rules: HealConfig) -> Next:
@@ -145,7 +147,12 @@ def _treat(case: Case, seen: Seen, rules: HealConfig) -> Next:
     now, cure = seen.now, _cure(case.cure, seen.cures)
     if case.cure in _BEYOND_US:
         return case.entering(Phase.FAULTED, now, _BEYOND_US[case.cure]), None
-    if not cure or (case.is_quarantined and not case.is_by_hand):
+    if case.is_quarantined and not case.is_by_hand:
+        return wait()
+    if not cure and seen.faults and not case.is_by_hand:
+        note = f"it needs a {case.cure} by hand" if case.cure else "no cure is known for its fault"
+        return case.entering(Phase.FAULTED, now, note), None
+    if not cure:
         return wait()
     if case.phase == Phase.FENCED and now < case.due:
         return case, None
@@ -179,22 +186,23 @@ def _repairing(case: Case, seen: Seen) -> Next:
             return case, None
         # It may still go ahead at any time, so the fence stays.
         stuck = case._replace(cure="reboot", is_by_hand=False, note=_BEYOND_US["reboot"])
-        return _quarantine(stuck, now, f"its {case.cure} is stuck in the kernel"), None
+        why = f"its {case.cure} is stuck: reboot the node, and then run `fastdp clear`"
+        return _quarantine(stuck, now, why), None
     if outcome.failure:
         return _fail(case, seen, outcome.failure), None
     return case._replace(due=0.0).entering(Phase.VERIFYING, now), None
 
 
-def _verifying(case: Case, seen: Seen) -> Case:
+def _verifying(case: Case, seen: Seen, rules: HealConfig) -> Case:
     now = seen.now
     if seen.is_present and not seen.is_ailing:
         if now < (due := case.due or now + PROBATION):
             return case._replace(due=due)
         done = case.told(now, "DeviceRepaired", "it has passed its check")
-        return done._replace(is_quarantined=case.is_quarantined > case.is_by_hand).closed(now)
+        return (done._replace(is_quarantined=False) if case.is_by_hand else done).closed(now)
     # The repair itself makes it vanish, and the scan that ends the old faults may lag.
     new = [each for each in seen.faults if each.since > case.repaired and each.check != PRESENCE]
-    if new or now > case.since + PATIENCE:
+    if new or now > case.since + PATIENCE + rules.hold_down:
         why = explain(new or seen.faults) or "it has not come back in good health"
         return _fail(case, seen, f"it failed its check: {why}")
     return case._replace(due=0.0)
@@ -226,9 +234,9 @@ def _strike(case: Case, now: float) -> Case:
     case = case._replace(strikes=(*case.strikes, now))
     if len(case.strikes) < STRIKES or case.is_quarantined:
         return case
-    return _quarantine(case, now, f"it has failed {len(case.strikes)} times in a day")
+    why = f"it has failed {len(case.strikes)} times in a day"
+    return _quarantine(case, now, f"{why}, so it stays out of service until you repair or clear it")
 
 
 def _quarantine(case: Case, now: float, why: str) -> Case:
-    text = f"{why}, so it stays out of service until `fastdp clear`"
-    return case._replace(is_quarantined=True).told(now, "DeviceQuarantined", text)
+    return case._replace(is_quarantined=True).told(now, "DeviceQuarantined", why)

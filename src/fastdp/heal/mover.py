@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
-from fastdp.cluster.api import Json
+from fastdp.cluster.api import ApiError, Json
 from fastdp.cluster.events import timestamp
 from fastdp.cluster.pods import Pods, Spared, is_leaving, is_static
 from fastdp.inventory.terms import Holder
@@ -50,19 +50,24 @@ def targets(holders: Iterable[Holder]) -> Iterator[Target]:
 
 
 class Mover:
-    """For one thread at a time, but any may read `verdicts`."""
+    """For one thread at a time, except where a method says otherwise."""
 
     def __init__(self, pods: Pods, period: float) -> None:
         """`period` is the seconds between looks at a pod that is left alone."""
+        self._told: dict[str, str] = {}  # By UID, why its last Event said that it stays.
         self._pods, self._period, self._retry = pods, period, min(period, _RETRY)
         self.verdicts: Mapping[Target, Verdict] = {}  # Replaced, never changed in place.
+        self._doubted: set[Verdict] = set()
+        self._outage = Verdict(Pod("", ""), until=0)  # The last one for which no answer came.
 
     def judge(self, target: Target, since: float, cause: str) -> Verdict:
         """`cause` says what has been wrong with its GPU since that time."""
-        last = self.verdicts.get(target)
+        last = self.current(target)
         if last and time.monotonic() < last.until:
             return last
         verdict = Verdict(target.pod, target.uid, until=time.monotonic() + self._retry)
+        if time.monotonic() < self._outage.until:  # Each call to a hung server takes ten seconds.
+            return self._note(target, verdict._replace(why=self._outage.why))
         try:
             verdict = self._identify(target, verdict, since)
             if not verdict.why:  # A pod that its budget holds must not use up a turn.
@@ -70,9 +75,14 @@ class Mover:
         except Spared as error:
             verdict = verdict._replace(why=f"is kept: {error}")
         except Error as error:
-            return self._note(target, verdict._replace(why=f"cannot be evicted yet: {error}"))
-        is_news = verdict.why and not (last and last.why == verdict.why)
-        if is_news and verdict.until < math.inf:
+            why, until = f"cannot be evicted yet: {error}", time.monotonic() + self._retry
+            failed = verdict._replace(why=why, until=until)
+            self._outage = (
+                failed if isinstance(error, ApiError) and not error.status else self._outage
+            )
+            return self._note(target, failed)
+        if verdict.why not in ("", self._told.get(verdict.uid)) and verdict.until < math.inf:
+            self._told[verdict.uid] = verdict.why
             self._record(verdict, "GpuEvictionBlocked", f"{cause}, but the pod {verdict.why}")
         return self._note(target, verdict)
 
@@ -93,6 +103,17 @@ class Mover:
 
     def keep(self, wanted: Set[Target]) -> None:
         self.verdicts = {each: self.verdicts[each] for each in wanted & self.verdicts.keys()}
+        uids = {each.uid for each in self.verdicts.values()}
+        self._told = {uid: why for uid, why in self._told.items() if uid in uids}
+
+    def look_again(self) -> None:
+        """For any thread. The pods that are left alone are judged afresh."""
+        self._doubted = {each for each in self.verdicts.values() if each.is_final}
+
+    def current(self, target: Target) -> Verdict | None:
+        """For any thread."""
+        verdict = self.verdicts.get(target)
+        return None if verdict in self._doubted else verdict
 
     def _identify(self, target: Target, verdict: Verdict, since: float) -> Verdict:
         # The kubelet does not name a pod that has the GPU only in an init container.

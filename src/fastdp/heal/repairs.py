@@ -3,22 +3,24 @@
 What must be put back is in STATE_DIR/heal-v1/restore/GPU.json for as long as any of it is not.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fastdp.heal.case import Identity
+from fastdp.heal.case import Case, Identity, Phase
 from fastdp.heal.diagnosis import holders
-from fastdp.heal.machine import PATIENCE, Outcome
+from fastdp.heal.machine import Outcome
 from fastdp.heal.store import file_name
-from fastdp.host import Host, boot_id, statefile
+from fastdp.host import Host, boot_id, files, statefile
 from fastdp.host.openers import Openers
 from fastdp.inventory.capabilities import Repairs
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import pods_of
 from fastdp.inventory.unit import Unit
-from fastdp.model import Error, is_lost
+from fastdp.model import CURES, Error, is_lost
 from fastdp.runtime.calls import Call
 from fastdp.runtime.text import describe
 
@@ -40,9 +42,9 @@ class _Found(NamedTuple):
 class Workshop:
     """For one thread at a time."""
 
-    def __init__(self, state_dir: str, host: Host, on_done: Callable[[object], object]) -> None:
+    def __init__(self, state_dir: str, host: Host) -> None:
         self._folder, self._boot_id = f"{state_dir}/heal-v1/restore", boot_id(host)
-        self._openers, self._on_done = Openers(host), on_done
+        self._openers = Openers(host)
         self.calls: dict[str, Call[None]] = {}  # By key, until the outcome has been stored.
 
     def cures(self, gpu: Identity, snapshot: Snapshot) -> tuple[str, ...]:
@@ -51,13 +53,12 @@ class Workshop:
         except Error:
             return ()
 
-    def inspect(self, gpu: Identity, earlier: Sequence[str], snapshot: Snapshot) -> Inspection:
-        """`earlier` is what its last repair reached, which may have left it unbound."""
+    def inspect(self, case: Case, snapshot: Snapshot) -> Inspection:
         try:
-            kind, unit, units = _find(gpu, snapshot)
-            if not (unit or self._load(gpu)):
-                raise Error("it has gone")
-            reach = {gpu.key, *(kind.reach(unit, units) if unit else earlier)}
+            kind, unit, units = _find(gpu := case.gpu, snapshot)
+            if not (unit or self._load(gpu)):  # Otherwise our last repair has left it unbound.
+                raise Error("it has gone, or has no driver: bind that by hand")
+            reach = {gpu.key, *(kind.reach(unit, units) if unit else case.reach)}
             reached = {u.key: u for name in reach for u in snapshot.placement.reach.get(name, ())}
             _check_pods(reach | reached.keys(), snapshot)
             # A lost unit's nodes may be another GPU's by now.
@@ -72,16 +73,30 @@ class Workshop:
         )
         return Inspection("", tuple(sorted(reach)), any(isinstance(e, Item) for e in entries))
 
-    def repair(self, gpu: Identity, cure: str, snapshot: Snapshot) -> None:
-        self._start(gpu, partial(self._repair, gpu, cure, snapshot))
+    def repair(self, case: Case, snapshot: Snapshot) -> Call[None]:
+        return self._start(case.gpu, partial(self._repair, case.gpu, case.cure, snapshot))
 
-    def restore(self, gpu: Identity, snapshot: Snapshot) -> None:
+    def restore(self, gpu: Identity, snapshot: Snapshot) -> Call[None]:
         def work() -> None:
             if settings := self._load(gpu):
                 self._restore(gpu, _find(gpu, snapshot).kind, settings)
             raise Error("fastdp was stopped during the repair")
 
-        self._start(gpu, work)
+        return self._start(gpu, work)
+
+    def is_unrestored(self, gpu: Identity) -> bool:
+        return bool(self._load(gpu))
+
+    def unrestored(self) -> Iterator[Case]:
+        """A case for each repair that was left unfinished, for when its own has been lost."""
+
+        def to_case(record: dict[str, Any]) -> Case | None:
+            gpu, cure = Identity(*map(str, record["gpu"])), CURES[CURES.index(record["cure"])]
+            case = Case(gpu, phase=Phase.REPAIRING, began=time.time(), cure=cure, is_owed=True)
+            return case if record["boot_id"] == self._boot_id else None
+
+        names = (name for name in files.list_folder(self._folder) if name.endswith(".json"))
+        return filter(None, (statefile.load(f"{self._folder}/{name}", to_case) for name in names))
 
     def outcome(self, key: str) -> Outcome | None:
         if not (call := self.calls.get(key)):
@@ -92,18 +107,19 @@ class Workshop:
         return Outcome(False, describe(error) if isinstance(error, Exception) else "")
 
     def forget(self, gpu: Identity) -> None:
-        """An operator has taken over, so what was left to put back is theirs."""
+        """All has been put back, or an operator has taken over."""
         statefile.save(self._path(gpu), None)
 
-    def _start(self, gpu: Identity, work: Callable[[], None]) -> None:
-        self.calls[gpu.key] = call = Call(work, PATIENCE)
-        call.add_done_callback(self._on_done)
+    def _start(self, gpu: Identity, work: Callable[[], None]) -> Call[None]:
+        self.calls[gpu.key] = Call(work, math.inf)
+        return self.calls[gpu.key]
 
     def _repair(self, gpu: Identity, cure: str, snapshot: Snapshot) -> None:
         kind, unit, units = _find(gpu, snapshot)
         if not (settings := self._load(gpu) or (unit and kind.settings(unit, units))):
             raise Error("it has gone")
-        statefile.save(self._path(gpu), {"boot_id": self._boot_id, "settings": settings})
+        record = {"boot_id": self._boot_id, "gpu": gpu, "cure": cure, "settings": settings}
+        statefile.save(self._path(gpu), record)
         try:
             kind.repair(settings, cure)
         finally:

@@ -6,7 +6,7 @@ from fastdp.cluster.api import Api, ApiError
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
 
-PATIENCE = 15.0  # Seconds. The kubelet tells the API server of a change within ten.
+_STATUS_LAG = 15.0  # Seconds. The kubelet tells the API server of a change within ten.
 
 
 class Scheduler:
@@ -14,8 +14,9 @@ class Scheduler:
         """`is_withdrawn` says whether the published slices show a DRA device's fault."""
         self._api, self._node, self._is_withdrawn = api, node, is_withdrawn
 
-    def avoids(self, items: Sequence[Item], snapshot: Snapshot) -> bool:
-        resources = {item.terms.plugin for item in items if not item.terms.is_dra}
+    def avoids(self, items: Sequence[Item], snapshot: Snapshot, waited: float) -> bool:
+        """A claim would keep a dead GPU, so no wait is too long for the slices."""
+        resources = {i.terms.plugin for i in items if not i.terms.is_dra and waited < _STATUS_LAG}
         return all(self._is_withdrawn(item) for item in items if item.terms.is_dra) and all(
             self._fits(resource, snapshot) for resource in resources
         )

@@ -26,18 +26,23 @@ class Store:
         self._folder, self._boot_id = f"{state_dir}/heal-v1/cases", boot_id
         self._files: dict[str, tuple[object, Case]] = {}  # With the version that was read.
         self.cases: Mapping[str, Case] = {}  # By key. Replaced, never changed in place.
+        self.problem = ""  # Why the last `take` could not make a lock.
         self._load()
 
     def take(self, keys: Set[str]) -> set[str]:
         """Locks these GPUs and no others, and reads the files. Returns the GPUs that are ours."""
-        held = self._locks.take(set(map(file_name, keys)))
+        try:
+            self._locks.take(set(map(file_name, keys)))
+            self.problem = ""
+        except OSError as error:
+            self.problem = f"cannot write {error.filename}: {error.strerror}"
         self._load()
-        return {key for key in keys if file_name(key) in held}
+        return {key for key in keys if file_name(key) in self._locks.held}
 
     def save(self, case: Case, *, forget: bool = False) -> None:
         """It is on the disk when this returns. Raises Error."""
         path = f"{self._folder}/{file_name(case.gpu.key)}.json"
-        fields = case._replace(boot_id=self._boot_id)._asdict() | {"gpu": case.gpu._asdict()}
+        fields = case._asdict() | {"gpu": case.gpu._asdict(), "boot_id": self._boot_id}
         try:
             statefile.save(path, None if forget else fields)
         except OSError as error:
@@ -63,6 +68,7 @@ class Store:
             case = Case(Identity(*(str(record["gpu"][name]) for name in Identity._fields)), **plain)
             case = case._replace(
                 reach=tuple(map(str, case.reach)),
+                doomed=tuple(map(str, case.doomed)),
                 strikes=tuple(map(float, case.strikes)),
                 history=tuple(Entry(float(t), str(r), str(text)) for t, r, text in case.history),
             )

@@ -65,7 +65,7 @@ def _faults(case: Case, dry_run: bool) -> Iterator[tuple[str, Fault]]:
         yield key, fault("it is quarantined", max(times, default=case.since))
     elif case.is_under_repair or case.is_owed:
         reason = "it is being repaired" if case.is_under_repair else "its last repair failed"
-        yield key, fault(reason, case.began or case.since)
+        yield key, fault(reason, case.repaired if case.is_owed and case.repaired else case.since)
     if case.cure == "reboot" and not dry_run:  # Other tools may reboot the node for this.
         yield key, fault("only a reboot can repair it", case.began or case.since, "reboot")
     for name in set(case.reach) - {key, case.gpu.address} if case.is_under_repair else ():

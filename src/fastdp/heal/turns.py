@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from fastdp.heal import brakes
@@ -12,13 +12,13 @@ from fastdp.model import Error
 from fastdp.settings import HealConfig
 
 _AFTER_ERROR = 5.0  # Seconds.
-_REASONS = {"error": "HealingUnavailable"}
+_REASONS = {"error": "HealingUnavailable", "limit": "HealingLimited"}
 
 
 class _Answer(NamedTuple):
     refusal: str
     until: float  # By the monotonic clock.
-    brake: str = ""  # `node` if that one is pulled, or `error`.
+    brake: str  # `node` or `fleet` if that one is pulled, `error`, or else `limit`.
 
 
 class Turns:
@@ -37,12 +37,17 @@ class Turns:
         return answer.refusal if answer and time.monotonic() < answer.until else None
 
     def ask(
-        self, gpu: str, acted: Mapping[str, float], failed: Mapping[str, float], total: int
+        self,
+        gpu: str,
+        acted: Mapping[str, float],
+        began: float,
+        failed: Sequence[float],
+        total: int,
     ) -> str:
-        """Takes a turn, or says why there is none. The rest is about all of the node's GPUs."""
+        """Takes a turn, or says why there is none."""
         rules, lasting = self._rules, self._period
-        refusal = brakes.outbreak(failed, gpu, total, rules)
-        brake = "node" if refusal else ""
+        refusal = brakes.outbreak(began, failed, total, rules)
+        brake = "node" if refusal else "limit"
         refusal = refusal or brakes.on_node(acted, gpu, time.time(), rules)
         if self._fleet and not refusal:
             try:
@@ -50,6 +55,7 @@ class Turns:
             except Error as error:
                 refusal, brake = f"the fleet's brake does not answer: {error}", "error"
                 lasting = min(lasting, _AFTER_ERROR)
+            brake = "fleet" if self._fleet.pulled and brake == "limit" else brake
         self._answers.pop(gpu, None)
         if refusal or rules.dry_run:
             self._answers[gpu] = _Answer(refusal, time.monotonic() + lasting, brake)
@@ -67,9 +73,12 @@ class Turns:
             self._look_at = now + self._period
             with contextlib.suppress(Error):  # The first GPU that asks will say so.
                 fleet.look()
-        found = {answer.brake: answer.refusal for answer in self._answers.values() if answer.brake}
+        found = {
+            answer.brake: answer.refusal for answer in self._answers.values() if answer.refusal
+        }
+        found.pop("fleet", None)  # The last look at it is newer.
         if fleet and fleet.pulled:
             found["fleet"] = f"the fleet's brake is pulled: {fleet.pulled}"
-        self.pulled = {brake: why for brake, why in found.items() if brake != "error"}
+        self.pulled = {brake: why for brake, why in found.items() if brake not in _REASONS}
         reasons = {why: _REASONS.get(brake, "HealingStopped") for brake, why in found.items()}
         self._notices.post(self, [Notice(reason, why) for why, reason in reasons.items()])

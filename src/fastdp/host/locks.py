@@ -14,7 +14,7 @@ class Locks:
 
     def __init__(self, state_dir: str, folder: str, flag: str) -> None:
         self._folder = Path(state_dir, folder)
-        self._held: dict[str, int] = {}  # A descriptor for each name.
+        self.held: dict[str, int] = {}  # A descriptor for each name.
         try:
             ensure_folder(self._folder)
         except OSError as error:
@@ -22,9 +22,10 @@ class Locks:
 
     def take(self, names: Set[str]) -> set[str]:
         """Returns those that are ours, and lets go of any that are no longer asked for."""
-        for name in self._held.keys() - names:
-            os.close(self._held.pop(name))
-        for name in names - self._held.keys():
+        for name in self.held.keys() - names:
+            os.close(self.held.pop(name))
+        # A full disk can keep only a new folder from being locked, so those come last.
+        for name in sorted(names - self.held.keys(), key=lambda n: not (self._folder / n).exists()):
             (path := self._folder / name).mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -32,5 +33,5 @@ class Locks:
             except OSError:
                 os.close(descriptor)
             else:
-                self._held[name] = descriptor
-        return set(self._held)
+                self.held[name] = descriptor
+        return set(self.held)

@@ -4,12 +4,15 @@ import contextlib
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 from fastdp.host import Host
 from fastdp.host.files import peek
 from fastdp.model import Error
+from fastdp.runtime.calls import Call
 
 _NAME_LENGTH = 15  # The kernel keeps no more of a program's name.
+_PATIENCE = 10.0  # Seconds. A process that is stuck in a driver can block a look at its memory.
 
 
 class Openers:
@@ -18,29 +21,39 @@ class Openers:
     def __init__(self, host: Host) -> None:
         self._host, self._proc = host, f"{host.prefix}/proc"
         self._last: list[str] = []  # Asking these first spares most searches of every process.
+        self._search: Call[str | None] | None = None
+        self._at = ""  # The process that the search has come to.
 
     def first(self, nodes: Collection[str], ignored: Iterable[str] = ()) -> str | None:
         """Names one such process, other than this one's children and the `ignored` programs.
 
         Raises Error if one may be hidden from us.
         """
-        names = {name[:_NAME_LENGTH] for name in ignored}
         try:
-            self._check_view()
-            wanted: dict[object, str] = {os.path.basename(node): node for node in nodes}
-            for node in nodes:
-                with contextlib.suppress(FileNotFoundError):
-                    wanted[_identity(self._host.local_path(node))] = node
-            for pid in [*self._last, *filter(str.isdecimal, os.listdir(self._proc))]:
-                if found := next(filter(None, map(wanted.get, self._devices(pid))), None):
-                    name, parent = self._describe(pid)
-                    if name not in names and parent != os.getpid():
-                        self._last = [pid]
-                        return f"{name} (process {pid}) has {found} open"
+            if self._search and not self._search.done():
+                raise TimeoutError
+            names = {name[:_NAME_LENGTH] for name in ignored}
+            self._search = Call(partial(self._first, nodes, names), _PATIENCE)
+            return self._search.answer()
+        except TimeoutError:
+            why = f"a look at process {self._at} hangs"
         except OSError as error:
-            raise Error(
-                f"cannot tell who has it open: {error.filename}: {error.strerror}"
-            ) from None
+            why = f"{error.filename}: {error.strerror}"
+        raise Error(f"cannot tell who has it open: {why}")
+
+    def _first(self, nodes: Collection[str], ignored: Collection[str]) -> str | None:
+        self._check_view()
+        wanted: dict[object, str] = {os.path.basename(node): node for node in nodes}
+        for node in nodes:
+            with contextlib.suppress(FileNotFoundError):
+                wanted[_identity(self._host.local_path(node))] = node
+        for pid in [*self._last, *filter(str.isdecimal, os.listdir(self._proc))]:
+            self._at = pid
+            if found := next(filter(None, map(wanted.get, self._devices(pid))), None):
+                name, parent = self._describe(pid)
+                if name not in ignored and parent != os.getpid():
+                    self._last = [pid]
+                    return f"{name} (process {pid}) has {found} open"
         return None
 
     def _check_view(self) -> None:
@@ -51,14 +64,21 @@ class Openers:
     def _devices(self, pid: str) -> Iterator[object]:
         """The name and the identity of each node that the process has."""
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has ended.
-            for descriptor in os.listdir(folder := f"{self._proc}/{pid}/fd"):
+            main = f"{self._proc}/{pid}"
+            # Once the main thread has exited, only the other threads show what is open.
+            threads = [pid] if os.listdir(f"{main}/fd") else os.listdir(f"{main}/task")
+            for thread in threads:
+                yield from self._of_thread(f"{main}/task/{thread}")
+
+    def _of_thread(self, folder: str) -> Iterator[object]:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for link in (f"{folder}/fd/{name}" for name in os.listdir(f"{folder}/fd")):
                 with contextlib.suppress(FileNotFoundError):
-                    # Looking at any other file might wait for a hung disk.
-                    if "/dev/" in (path := os.readlink(link := f"{folder}/{descriptor}")):
-                        yield from (os.path.basename(path), _identity(link))
-            with open(
-                f"{self._proc}/{pid}/maps", errors="replace"
-            ) as maps:  # They outlive a close.
+                    if "/dev/" in (path := os.readlink(link)):
+                        yield os.path.basename(path)
+                    if path.startswith("/dev/"):  # Any other file may be on a disk that hangs.
+                        yield _identity(link)
+            with open(f"{folder}/maps", errors="replace") as maps:  # A mapping outlives a close.
                 yield from (os.path.basename(line.split()[5]) for line in maps if "/dev/" in line)
 
     def _describe(self, pid: str) -> tuple[str, int]:

@@ -231,8 +231,9 @@ def test_a_pulled_brake_and_a_quarantine(ward, timeline):
 
     del ward.api.objects[LEASE]
     ((gpu.sysfs / "driver").resolve() / "unbind").unlink()
-    assert "cannot write" in ward.cli("repair", "card0").stderr
-    timeline.hold(text := scrape(queried, "heal_state", state="quarantined"), 10)
+    until(lambda: queried.metric("heal_brake_pulled", brake="fleet") == [0])
+    ward.wedge(gpu)
+    timeline.hold(text := scrape(queried, "heal_state", state="quarantined"), 1)
     subprocess.run([PROMTOOL, "check", "metrics"], input=text, text=True, check=True)
     labels = {key: CARD[key] for key in ("node", "device", "address")}
     timeline.fires("GpuQuarantined", "card0 on n1 is quarantined: see fastdp status", **labels)

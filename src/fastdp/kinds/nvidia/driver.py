@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from time import monotonic
 
 from fastdp.host.files import list_folder, read_attribute, version
 from fastdp.inventory.verdicts import Finding, Readings
@@ -25,6 +26,7 @@ from fastdp.settings import Config
 
 log = logging.getLogger(__name__)
 
+_MAX_FREEZE = 120.0  # Seconds. After that, nobody can vouch for the GPUs that are not read.
 # NVML says little of these, so NVIDIA's plugin gives each a fixed ID.
 _WSL = Card(Gpu("all", 0, "dxg", "NVIDIA GPU under WSL"))
 _TEGRA = Card(Gpu("tegra", 0, "tegra", "NVIDIA Tegra"))
@@ -45,14 +47,14 @@ class Driver:
         self._host, self._checks = config.host, config.health
         self._provider = Provider(config, spec)
         self._found_under: str | None = None  # The setting by which we have seen its files.
-        self._last, self._is_frozen, self._looking = Look(), False, threading.Lock()
+        self._last, self._frozen_until, self._looking = Look(), 0.0, threading.Lock()
         self._numbers: dict[str | None, int] = {}  # By address. No entry is ever changed.
         self._warnings = defaultdict[object, WarnOnce](partial(WarnOnce, log))
 
     def look(self, options: Options) -> Look:
         """A GPU that does not answer keeps its last record, for as long as it is bound."""
         with self._looking:
-            is_frozen = self._is_frozen
+            is_frozen = monotonic() < self._frozen_until
             return (
                 self._last._replace(readings={}, recovery={}) if is_frozen else self._look(options)
             )
@@ -61,11 +63,11 @@ class Driver:
     def frozen(self) -> Iterator[None]:
         """Meanwhile looks find nothing new, so closing NVML takes no GPU out of service."""
         with self._looking:
-            self._is_frozen = True
+            self._frozen_until = monotonic() + _MAX_FREEZE
         try:
             yield
         finally:
-            self._is_frozen = False
+            self._frozen_until = 0
 
     def _look(self, options: Options) -> Look:
         last, look = self._last, self._last._replace(readings={}, recovery={})

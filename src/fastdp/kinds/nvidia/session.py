@@ -29,7 +29,12 @@ class Session:
         self._made_for: object = None  # What the newest one was started for.
         self._file: object = None  # The library's, as of then.
         self._made: dict[Nvml, set[str]] = {}  # Those that have not gone, and the GPUs they hear.
-        self._retry_at, self.is_paused, self._lock = 0.0, False, threading.Lock()
+        self._retry_at, self._lock = 0.0, threading.Lock()
+        self._holds: set[str] = set()  # The reasons to keep NVML closed.
+
+    @property
+    def is_paused(self) -> bool:
+        return PAUSED in self._holds
 
     def get(self, library: str, file: object, circumstances: object) -> Nvml:
         """Raises Failure.
@@ -41,8 +46,8 @@ class Session:
             self._file = file
             self.close()
         with self._lock:
-            if self.is_paused:
-                raise Failure(PAUSED)
+            if self._holds:
+                raise Failure(min(self._holds.copy(), default=STARTING))
             if self.current and self.current.end:
                 log.warning("%s: starting it again", self.current.end)
                 self.current = None
@@ -55,7 +60,7 @@ class Session:
         with self._lock:
             self._take_over()
             if not self.current:
-                raise Failure(PAUSED if self.is_paused else STARTING)
+                raise Failure(min(self._holds.copy(), default=STARTING))
             return self.current
 
     def retire(self, answered: Set[str], silent: Set[str]) -> None:
@@ -78,16 +83,17 @@ class Session:
             self.current = self._next = None
         self.retire(set(), set())
 
-    def pause(self) -> bool:
+    def pause(self, why: str = PAUSED) -> bool:
         """Returns whether every process has gone, and so has let go of the driver."""
-        self.is_paused = True
+        self._holds.add(why)
         self.close()
         deadline = monotonic() + TIMEOUT
         return all(each.gone.wait(deadline - monotonic()) for each in self._made)
 
-    def resume(self) -> bool:
+    def resume(self, why: str = PAUSED) -> bool:
         """Returns whether it was paused."""
-        was_paused, self.is_paused = self.is_paused, False
+        was_paused = why in self._holds
+        self._holds.discard(why)
         return was_paused
 
     def _is_useless(self) -> bool:

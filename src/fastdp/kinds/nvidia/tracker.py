@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _PATIENCE = 20.0  # Seconds. A look gives up sooner on NVML, so only a hung disk takes this long.
 _SETTLE = 0.1  # Seconds from a node's removal to the report that confirms it.
 _STUCK = "NVML is stuck in NVIDIA's driver, and so still holds it"
+_RESETTING = "NVML is closed for the reset of a GPU"
 _GAP = 0.25  # Seconds between looks, however many events call for one.
 
 
@@ -111,14 +112,14 @@ class Tracker(EventLoop):
         unread = Finding("it has not been read since its reset", loses_work=False)
         try:
             with self.driver.frozen():
-                if not self.driver.session.pause():
-                    raise Error(_STUCK)
                 try:
+                    if not self.driver.session.pause(_RESETTING):
+                        raise Error(_STUCK)
                     yield
                     for uuid in uuids:
                         self._to.amend(uuid, lambda _, now: on_reading({}, "nvml", unread, now, 0))
                 finally:
-                    self.driver.session.resume()
+                    self.driver.session.resume(_RESETTING)
         finally:
             self.look_soon()
 
