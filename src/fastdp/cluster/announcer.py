@@ -59,9 +59,10 @@ def _events(item: Item, before: State, after: State | None) -> Iterator[Event]:
         yield Event("Normal", "DeviceWithdrawn", f"{device} is no longer offered")
         return
     (old_faults, old_cordons), (faults, cordons) = _split(before.faults), _split(after.faults)
+    # Healing has Events of its own, and a repair makes the device vanish for a moment.
     if any(fault.check == "heal" for fault in (*before.faults, *after.faults)):
-        pass  # Healing has Events of its own, and a repair makes the device vanish for a moment.
-    elif faults and faults != old_faults:
+        faults = old_faults
+    if faults and faults != old_faults:
         yield Event("Warning", "DeviceUnhealthy", f"{device} is unhealthy: {faults}")
     elif old_faults and not faults:
         yield Event("Normal", "DeviceRecovered", f"{device} has recovered from: {old_faults}")

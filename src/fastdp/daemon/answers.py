@@ -29,7 +29,7 @@ class Answers:
             "pause": lambda _: self._with_drivers(lambda kind: kind.pause()),
             "resume": lambda _: self._with_drivers(lambda kind: kind.resume()),
             "healing": lambda _: desk and desk.report(),
-            "look_again": lambda _: desk and desk.look_again(),
+            "look_again": lambda _: desk.look_again() if desk else None,
             "drain": lambda name: desk and desk.drain(name),
             "repair": self._repair,
             "list": lambda _: listing.describe(core.config, core.snapshot(), knows_health=True),
