@@ -115,11 +115,7 @@ class Fault(NamedTuple):
     cure: str | None = None  # One of CURES, where that is known.
     loses_work: bool = True  # False if the pods that are running can go on.
     drains: bool = False  # It is a cordon whose author wants the pods evicted.
-    relapsed: float = 0  # When it last returned, after it had begun to pass.
-
-    @property
-    def unbroken_since(self) -> float:
-        return self.relapsed or self.since
+    is_tentative: bool = False  # One poll has found it, and the next has yet to.
 
 
 CURES = ("rebind", "reset", "bus-reset", "reboot", "service")

@@ -11,15 +11,13 @@ from fastdp.inventory import verdicts
 from fastdp.model import Fault
 
 
-def test_a_polled_fault_must_last_without_a_break():
-    def counts_at(time):
-        patient = Patient(Identity("gpu"), causes=[Cause(held["bus"].fault, {"gpu"})])
-        return bool(patient.lasting(time, poll_period=5).faults)
-
-    held = {}
-    for time, reading in (100, "off the bus"), (105, None), (110, "off the bus"):
+def test_a_polled_fault_counts_once_two_polls_in_a_row_have_found_it():
+    held, counted = {}, []
+    for time, reading in enumerate(["off the bus", None, "off the bus", "off the bus", None]):
         held = verdicts.on_reading(held, "bus", reading, verdicts.Moment(time, time), 15)
-    assert [counts_at(time) for time in (110, 115, 118)] == [False, False, True]
+        fault = held["bus"].fault._replace(is_passing=not reading)
+        counted.append(bool(Patient(Identity("a"), None, [Cause(fault, {"a"})]).lasting(99).faults))
+    assert counted == [False, False, False, True, False]
 
 
 @pytest.mark.parametrize(("check", "is_one_case"), [("bus", True), ("temperature", False)])

@@ -34,7 +34,8 @@ class Evictions:
         for name, item in snapshot.placement.by_id(self._driver).items():
             if not (faults := snapshot.faults_of(item)):
                 self._refused.pop(name, None)
-            began = [f.unbroken_since for f in faults if f.loses_work and not f.is_passing]
+            lasting = (f for f in faults if not (f.is_passing or f.is_tentative))
+            began = [fault.since for fault in lasting if fault.loses_work]
             if (wait := min(began, default=math.inf) + self._grace - time.time()) > 0:
                 waits.append(wait)
                 continue

@@ -13,7 +13,6 @@ from fastdp.inventory.unit import Unit
 from fastdp.model import PRESENCE, Fault
 
 SETTLE = 0.15  # Seconds in which a node may return, and GPUs that fail together show as such.
-_ANNOUNCED = {PRESENCE, "wedge", "xid", "aer", "source"}  # The others may be polled.
 _OWN = ("scan", "device", "health")  # The origins of faults that are in the device itself.
 
 
@@ -34,14 +33,13 @@ class Patient(NamedTuple):
     def faults(self) -> list[Fault]:
         return [fault for fault, _ in self.causes if not fault.drains]
 
-    def lasting(self, now: float, poll_period: float) -> "Patient":
-        """With only the causes to act on. A polled fault must outlast the next poll."""
+    def lasting(self, now: float) -> "Patient":
+        """With only the causes to act on."""
 
         def counts(fault: Fault) -> bool:
-            wait = SETTLE + 1.5 * poll_period * (fault.check not in _ANNOUNCED)
-            return _matters(fault) and now >= fault.unbroken_since + wait
+            return fault.drains or (_matters(fault) and now >= fault.since + SETTLE)
 
-        return self._replace(causes=[c for c in self.causes if c.fault.drains or counts(c.fault)])
+        return self._replace(causes=[each for each in self.causes if counts(each.fault)])
 
     @property
     def is_drained(self) -> bool:
@@ -109,7 +107,7 @@ def _rank(unit: Unit, name: str, placement: Placement) -> tuple[bool, bool]:
 def _matters(fault: Fault) -> bool:
     """A hot GPU slows down, and its work goes on."""
     is_grave = bool(fault.loses_work or fault.cure) and fault.check != "temperature"
-    return is_grave and not fault.is_passing
+    return is_grave and not (fault.is_passing or fault.is_tentative)
 
 
 def _is_slice(key: str, placement: Placement) -> bool:

@@ -26,7 +26,7 @@ _COMMAND_WAIT = 5.0
 class Healer:
     def __init__(self, config: Config, parts: Parts, teller: story.Story, notices: Notices) -> None:
         self._node, self._store, self._turns, self._workshop, self._drainer = parts
-        self._rules, self._poll_period = config.heal, config.health.period
+        self._rules = config.heal
         self._senses, self._story, self._notices = Senses(config, parts), teller, notices
         self._worker = Periodic("heal", self._round, _PERIOD, SETTLE)
         self.wake, self._ours, self._is_stopping = self._worker.wake, set[str](), False
@@ -81,7 +81,7 @@ class Healer:
         with self._lock:
             snapshot, now = self._node.snapshot(), time.time()
             patients = self._senses.examine(snapshot, *self._unsaved)
-            lasting = {key: each.lasting(now, self._poll_period) for key, each in patients.items()}
+            lasting = {key: each.lasting(now) for key, each in patients.items()}
             self._ours = self._store.take(
                 {k for k, p in lasting.items() if self._wants(p, snapshot)}
             )

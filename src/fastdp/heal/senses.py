@@ -48,7 +48,7 @@ class Senses:
 
     def __init__(self, config: Config, parts: Parts) -> None:
         self._node, self._store, self._turns, self._workshop, self._drainer = parts
-        self._rules, self._poll_period = config.heal, config.health.period
+        self._rules = config.heal
         self._last_pause = min(_LAST_PAUSE, config.check_period)
         self._obstacles: dict[str, _Standing] = {}
 
@@ -64,7 +64,7 @@ class Senses:
     def look(self, case: Case) -> Seen:
         snapshot, now, gpu = self._node.snapshot(), time.time(), case.gpu
         patient = self.examine(snapshot, gpu.key)[gpu.key]
-        lasting, refusal = patient.lasting(now, self._poll_period), self._turns.standing(gpu.key)
+        lasting, refusal = patient.lasting(now), self._turns.standing(gpu.key)
         is_braked = bool(refusal) and not lasting.is_drained
         pods = self._drainer.look(lasting, snapshot, is_braked) if self._drainer else ([], [])
         is_missing = gpu.key in self._node.missing(snapshot)
@@ -101,7 +101,7 @@ class Senses:
         snapshot, cases, gpu = self._node.snapshot(), self._store.cases, case.gpu
         placement, failed = snapshot.placement, {}
         for key, each in self.examine(snapshot).items():
-            faults = each.lasting(time.time() + SETTLE, self._poll_period).faults
+            faults = each.lasting(time.time() + SETTLE).faults
             if faults and each.gpu.resource and key not in self.disturbed():
                 began = (key in cases and cases[key].began) or min(f.since for f in faults)
                 failed[diagnosis.card_of(key, placement)] = began

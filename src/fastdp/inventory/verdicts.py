@@ -50,9 +50,8 @@ def on_reading(
         is_same = held and (held.fault.cure, held.fault.loses_work) == (cure, loses_work)
         is_milder = held and held.until == math.inf and held.fault.loses_work > loses_work
         if held and (is_same or is_milder):
-            fault = held.fault if held.until == math.inf else held.fault._replace(relapsed=now.unix)
-            return {**old, check: Verdict(fault)}
-        fault = Fault(check, reason, now.unix, cure=cure, loses_work=loses_work)
+            return {**old, check: Verdict(held.fault._replace(is_tentative=held.until < math.inf))}
+        fault = Fault(check, reason, now.unix, cure=cure, loses_work=loses_work, is_tentative=True)
         return {**old, check: Verdict(fault)}
     if held and held.until == math.inf:
         return {**old, check: held._replace(until=now.monotonic + hold_down)}
