@@ -7,7 +7,7 @@ C_TESTS := tests/host tests/daemon/test_hotplug.py tests/health/test_pushed.py
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 
-.PHONY: demo test jitter lint sanitize fuzz packaging bench soak e2e protos lock clean
+.PHONY: demo test jitter lint sanitize fuzz packaging bench soak image e2e protos lock clean
 
 demo: .venv/installed
 	@$(BIN)/fastdp demo
@@ -63,6 +63,9 @@ fuzz:
 
 packaging: .venv/installed
 	tests/packaging.sh
+
+image:
+	tests/e2e/lab/image.sh build/image.tar
 
 e2e: .venv/installed
 	tests/e2e/run $(ARGS)
