@@ -66,7 +66,7 @@ class NodeCordons:
 
     def _read(self, annotations: Mapping[str, str]) -> dict[str, Cordon]:
         cordons = {}
-        for key, text in sorted(annotations.items()):  # So a drain outranks a cordon.
+        for key, text in sorted(annotations.items()):  # A drain sorts last, and so wins.
             if key.startswith((_CORDON, _DRAIN)):
                 name, reason = key.partition("/")[2], " ".join(text.split())[:_MAX_REASON]
                 old = (self._cordons or {}).get(name, Cordon("", time.time()))

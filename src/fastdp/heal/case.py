@@ -47,7 +47,7 @@ class Case(NamedTuple):
     fault: str = ""
     doomed: tuple[str, ...] = ()  # The keys of the units whose work it has ended.
     cure: str = ""
-    is_owed: bool = False  # A repair has begun or been asked for, and none has passed its check.
+    is_owed: bool = False  # A repair has begun, and none has passed its check since.
     is_by_hand: bool = False
     reach: tuple[str, ...] = ()
     repaired: float = 0.0  # When its last repair began.

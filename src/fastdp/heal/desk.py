@@ -91,7 +91,7 @@ class Desk:
         self._workshop.forget(case.gpu)
         self._healer.save(machine.pardon(case, time.time()))
         why = "it was quarantined" if case.is_quarantined else "its last repair failed"
-        # Clearing that fault too would offer a GPU that nobody has repaired.
+        # A fault that we can cure stays, or a GPU that nobody has repaired would be offered.
         faults = self._node.snapshot().faults.get(case.gpu.key, ())
         curable = [each for each in faults if each.cure in _CURABLE and not each.is_passing]
         is_ours = curable and "repair" in self._rules.means and not self._rules.dry_run

@@ -47,10 +47,11 @@ class Drainer:
         movable = sorted({str(each.pod) for each in verdicts if not each.why})
         staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
         staying += [UNNAMED] * (bool(held) and not holding)
+        if not movable:
+            self._movable_since.pop(key, None)
+            return [], staying
         now = time.monotonic()
-        waited = now - self._movable_since.pop(key, now)
-        self._movable_since |= {key: now - waited} if movable else {}
-        if movable and not self._avoids(items, snapshot, waited):
+        if not self._avoids(items, snapshot, now - self._movable_since.setdefault(key, now)):
             return [], ["the scheduler has yet to hear that it is out of service", *staying]
         return movable, staying
 

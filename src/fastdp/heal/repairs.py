@@ -1,6 +1,6 @@
 """Finds what stands in the way of a repair, and makes repairs in threads of their own.
 
-What must be put back is in STATE_DIR/heal-v1/restore/GPU.json for as long as any of it is not.
+What must be put back stays in STATE_DIR/heal-v1/restore/GPU.json until that is done.
 """
 
 import math

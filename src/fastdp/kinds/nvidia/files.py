@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdp.host import files
-from fastdp.kinds.nvidia.roots import LIBRARY_FOLDERS, TRIPLET, Root
+from fastdp.kinds.nvidia.roots import LIBRARY_FOLDERS, PROGRAM_FOLDERS, TRIPLET, Root
 from fastdp.model import Mount, Node
 
 # Debian's loader looks in the first with no cache, and Red Hat's in the second.
@@ -46,8 +46,7 @@ class Files(NamedTuple):
 def of_driver(root: Root, version: str) -> Files:
     mounts = list(_as_libraries(root, _libraries(root, version)))
     for name in (f"nvidia-{each}" for each in _PROGRAMS):
-        places = "/usr/bin", "/bin", "/usr/lib/nvidia/current"
-        mounts += _first(root, (f"{place}/{name}" for place in places), f"/usr/bin/{name}")
+        mounts += _first(root, (f"{each}/{name}" for each in PROGRAM_FOLDERS), f"/usr/bin/{name}")
     shared = [f"{top}/{each}" for top in ("/etc", "/usr/share") for each in _LOADERS_FILES]
     for path in _matching(root, *shared, f"/lib/firmware/nvidia/{version}/gsp*.bin"):
         mounts += _first(root, [path], path)

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager
 
 from fastdp.inventory.unit import Unit
 from fastdp.kinds.nvidia.records import Card
-from fastdp.kinds.nvidia.roots import Root
+from fastdp.kinds.nvidia.roots import PROGRAM_FOLDERS, Root
 from fastdp.model import Error
 
-_PLACES = "/usr/bin", "/bin", "/usr/lib/nvidia/current"
 _AMPERE = (8, 0)
 
 
@@ -21,7 +20,7 @@ class Resetter:
 
     def group(self, unit: Unit, units: Sequence[Unit]) -> list[Card]:
         """The GPUs to reset together. Before Ampere, that is all that NVLinks lead to."""
-        self._program()
+        self._program()  # Its absence should make the repair wait, and not fail.
         others = {each.detail.gpu.address: each.detail.card for each in units}
         group: list[Card] = [others.pop(unit.detail.gpu.address)]
         for card in group:
@@ -50,8 +49,9 @@ class Resetter:
             self._run("-i", uuid, "-pm", mode)
 
     def _program(self) -> str:
-        if found := next(filter(None, (self._root.resolve(f"{p}/nvidia-smi") for p in _PLACES)), 0):
-            return str(found)
+        for folder in PROGRAM_FOLDERS:
+            if found := self._root.resolve(f"{folder}/nvidia-smi"):
+                return found
         raise Error(f"there is no nvidia-smi below {self._root.on_node or '/'}")
 
     def _run(self, *arguments: str) -> str:

@@ -14,6 +14,7 @@ LIBRARY_FOLDERS = (
     *("/usr/lib64", f"/usr/lib/{TRIPLET}", f"/usr/lib/{TRIPLET}/nvidia/current"),
     *("/lib64", f"/lib/{TRIPLET}", "/usr/lib"),
 )
+PROGRAM_FOLDERS = ("/usr/bin", "/bin", "/usr/lib/nvidia/current")
 # The node itself, the GPU Operator's driver container, and GKE's installer.
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 _PLUGINS_MOUNT = "/driver-root"  # NVIDIA's chart mounts the driver's root here.
