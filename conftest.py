@@ -14,6 +14,7 @@ from fastdp.testing import FakeTree, Kubelet
 from fakes import ApiServer, PodResources
 from harness import Node, Uevents
 from healing import open_ward
+from mig_node import MigNode
 from nvidia_node import Nvidia
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -59,6 +60,12 @@ def nvidia(tree, tmp_path, monkeypatch):
     monkeypatch.setenv("NVIDIA_DRIVER_ROOT", str(tmp_path))  # This machine may have a real one.
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     return nvidia
+
+
+@pytest.fixture
+def mig(node, api, tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    return MigNode(node, api, Nvidia(node.tree, tmp_path / "host"))
 
 
 @pytest.fixture

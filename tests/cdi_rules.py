@@ -26,6 +26,9 @@ def check(path):
         for node in edits.get("deviceNodes", ()):
             assert node["path"]
             assert set(node["permissions"]) <= set("rwm")
+            if "hostPath" not in node:  # The runtime makes it.
+                assert (node["type"], node["major"] > 0, node["minor"] >= 0) == ("c", True, True)
+                continue
             # The runtime calls lstat on the node, and wants a device.
             assert not os.path.islink(node["hostPath"])
             assert not os.path.isdir(node["hostPath"])

@@ -6,6 +6,7 @@
  *   module VERSION [hung|crash]
  *   gpu UUID ADDRESS MINOR MIB STATE RECOVERY DEGREES MIG NAME    (MIG is -1, 0 or 1)
  *   slice GPU-UUID UUID GI CI MIB PROFILE
+ *   instance GPU-UUID GI PROFILE START
  *   link GPU-UUID ADDRESS
  *   chip GPU-UUID MAJOR MINOR
  *   ecc GPU-UUID UNCORRECTED REMAP-PENDING REMAP-FAILED
@@ -14,6 +15,7 @@
  *
  * STATE is ok, lost, hung, locked (hung for as long as the process lives), crash, slow (to give the
  * recovery action) or closed (its slices are hidden from this caller).
+ * What callers change goes in the file `made`, which is read first: see fake_mig.c.
  * With no module, no driver is loaded. Each first init fixes the list of GPUs.
  * The line "UUID XID GI CI" in the FIFO `events` delivers an XID, if that GPU was registered.
  * -DOPENS_NODES makes and opens /dev/nvidiactl at the start, as the real library does.
@@ -25,6 +27,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <nvml.h>
 #include <poll.h>
 #include <pthread.h>
@@ -32,6 +35,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -60,14 +64,18 @@ static pthread_mutex_t init_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct nvmlDevice_st gpus[MAX_GPUS], slices[MAX_GPUS][MAX_SLICES];
 static _Atomic unsigned count, users;
 
-static int open_beside(const char *name, int flags)
+static char *beside(const char *name, char path[PATH_MAX])
 {
 	Dl_info library;
-	char path[4096];
 	dladdr(&init_lock, &library);
 	int folder = strrchr(library.dli_fname, '/') - library.dli_fname;
-	snprintf(path, sizeof path, "%.*s/%s", folder, library.dli_fname, name);
-	return open(path, flags | O_CLOEXEC);
+	snprintf(path, PATH_MAX, "%.*s/%s", folder, library.dli_fname, name);
+	return path;
+}
+
+static int open_beside(const char *name, int flags)
+{
+	return open(beside(name, (char[PATH_MAX]){0}), flags | O_CLOEXEC, 0644);
 }
 
 /* Copies the rest of the nth line that starts with `word` and `uuid`. Returns whether there is one. */
@@ -75,12 +83,14 @@ static int find(const char *word, const char *uuid, unsigned nth, char rest[LINE
 {
 	char start[128], line[LINE];
 	int length = snprintf(start, sizeof start, "%s %s", word, uuid), found = 0;
-	FILE *file = fdopen(open_beside("state", O_RDONLY), "r");
-	while (file && !found && fgets(line, LINE, file))
-		if ((found = !strncmp(line, start, length) && !nth--))
-			strcpy(rest, line + length);
-	if (file)
-		fclose(file);
+	for (int i = !strstr("slice instance mode compute", word); i < 2 && !found; i++) {
+		FILE *file = fdopen(open_beside(i ? "state" : "made", O_RDONLY), "r");
+		while (file && !found && fgets(line, LINE, file))
+			if ((found = !strncmp(line, start, length) && !nth--))
+				strcpy(rest, line + length);
+		if (file)
+			fclose(file);
+	}
 	return found;
 }
 
@@ -115,6 +125,8 @@ static nvmlReturn_t look(nvmlDevice_t device, Now *now)
 		crash();
 	if (!strcmp(now->state, "lost"))
 		return NVML_ERROR_GPU_IS_LOST;
+	if (now->mig >= 0 && find("mode", gpu, 0, rest))
+		now->mig = atoi(rest);
 	for (unsigned i = 0; device->parent && find("slice", gpu, i, rest); i++) {
 		sscanf(rest, "%95s %u %u %llu %25s", uuid, &now->gi, &now->ci, &now->mib, now->profile);
 		if (!strcmp(uuid, device->uuid)) {
@@ -292,45 +304,7 @@ nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t d, nvmlDeviceAttributes_t *
 	return NVML_SUCCESS;
 }
 
-/* An H100's profiles, by index. */
-static const struct { const char *name; unsigned id; } profiles[] = {
-	{"1g.10gb", 19}, {"2g.20gb", 14}, {"3g.40gb", 9}, {"4g.40gb", 5}, {"7g.80gb", 0},
-	[NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV1] = {"1g.10gb+me", 20},
-	[NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2] = {"1g.20gb", 15},
-};
-enum { PROFILES = sizeof profiles / sizeof *profiles };
-
-nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfo(nvmlDevice_t d, unsigned index, nvmlGpuInstanceProfileInfo_t *to)
-{
-	LOOK(d);
-	if (index >= PROFILES || !profiles[index].name)
-		return NVML_ERROR_NOT_SUPPORTED;
-	*to = (nvmlGpuInstanceProfileInfo_t){.id = profiles[index].id, .sliceCount = atoi(profiles[index].name)};
-	return NVML_SUCCESS;
-}
-
-/* A GPU instance's handle is that of its first slice. */
-nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t d, unsigned id, nvmlGpuInstance_t *to)
-{
-	for (unsigned i = 0;; i++) {
-		nvmlDevice_t slice;
-		TRY(nvmlDeviceGetMigDeviceHandleByIndex(d, i, &slice));
-		LOOK(slice);
-		if (now.gi == id)
-			return *to = (nvmlGpuInstance_t)slice, NVML_SUCCESS;
-	}
-}
-
-nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *to)
-{
-	LOOK((nvmlDevice_t)instance);
-	for (unsigned i = 0; i < PROFILES; i++)
-		if (profiles[i].name && !strcmp(profiles[i].name, now.profile + 3 * (now.profile[1] == 'c'))) {
-			*to = (nvmlGpuInstanceInfo_t){.id = now.gi, .profileId = profiles[i].id};
-			return NVML_SUCCESS;
-		}
-	return NVML_ERROR_INVALID_ARGUMENT;
-}
+#include "fake_mig.c"
 
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t d, unsigned link, nvmlEnableState_t *to)
 {

@@ -67,10 +67,8 @@ class PodResources:
         new = pb.PodResources(name=pod, namespace="team", containers=[{"name": "main"}])
         self.pods.setdefault(pod, new).containers[0].dynamic_resources.add(claim_name=claim)
 
-    def hold_claim(self, pod, claim, *devices):
-        resources = [
-            pb.ClaimResource(driver_name="gpu.intel.com", device_name=device) for device in devices
-        ]
+    def hold_claim(self, pod, claim, *devices, driver="gpu.intel.com"):
+        resources = [pb.ClaimResource(driver_name=driver, device_name=device) for device in devices]
         held = pb.DynamicResource(claim_name=claim, claim_resources=resources)
         container = pb.ContainerResources(name="main", dynamic_resources=[held])
         self.pods[pod] = pb.PodResources(name=pod, namespace="team", containers=[container])
@@ -115,7 +113,7 @@ class ApiServer:
         self.lock, self.before_watch = threading.Condition(), lambda: None
         self.intercept = lambda method, path: None
         """Runs before each request, outside the lock. It may return a Retry-After for a 429."""
-        self.refused = []
+        self.refused, self.minor = [], 34  # The release whose rules for counters it has.
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.api = self
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
@@ -197,14 +195,34 @@ class ApiServer:
         for device in (each.get("basic", each) for each in body["spec"]["devices"]):
             for field in self.dropped:
                 device.pop(field, None)
+        if "consumesCounters" in self.dropped:
+            body["spec"].pop("sharedCounters", None)
         return body
+
+    def _objection(self, spec):
+        """The limits in Kubernetes' resource/v1/types.go, which changed with 1.35."""
+        devices = [each.get("basic", each) for each in spec["devices"]]
+        sets = {each["name"]: each["counters"] for each in spec.get("sharedCounters", ())}
+        uses = [use for each in devices for use in each.get("consumesCounters", ())]
+        if len(devices) > 64 or any(len(each) > 32 for each in sets.values()):
+            return "too many devices or counters"
+        if any(
+            len({*each.get("attributes", ()), *each.get("capacity", ())}) > 32 for each in devices
+        ):
+            return "too many attributes and capacities"
+        if self.minor >= 35:
+            return sets and devices and "only one of sharedCounters or devices is allowed"
+        is_known = all(
+            use["counters"].keys() <= sets.get(use["counterSet"], {}).keys() for use in uses
+        )
+        return not is_known and "must reference a counter defined in the ResourceSlice"
 
     def _store_slice(self, body):
         metadata = body["metadata"]
         name = metadata.setdefault("name", f"{metadata.get('generateName')}{self.revision}")
-        if len(body["spec"]["devices"]) > 64:
-            return 422, {"message": "too many devices"}
-        for device in (each.get("basic", each) for each in self._gated(body)["spec"]["devices"]):
+        if objection := self._objection(self._gated(body)["spec"]):
+            return 422, {"message": objection}
+        for device in (each.get("basic", each) for each in body["spec"]["devices"]):
             for taint in device.get("taints", ()):
                 taint.setdefault("timeAdded", f"{2026 + self.revision}-01-01T00:00:00Z")
         if not body["spec"]["devices"]:
@@ -237,7 +255,9 @@ class ApiServer:
 
     def answer(self, method, path, query, body):
         if "dryRun" in query:
-            return (200, self._gated(body)) if body else (400, {"message": "no name"})
+            if body and (objection := self._objection(self._gated(body)["spec"])):
+                return 422, {"message": objection}
+            return (200, body) if body else (400, {"message": "no name"})
         if path == "/api/v1/pods":
             pods = [each for key, each in self.objects.items() if "/pods/" in key]
             return 200, {"items": pods, "metadata": {}}

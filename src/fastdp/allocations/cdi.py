@@ -24,6 +24,16 @@ log = logging.getLogger(__name__)
 Edits = dict[str, object]
 
 
+class NewNode(Node):
+    """A character device that the runtime makes by its numbers, since the host may lack it."""
+
+    numbers: tuple[int, int]
+
+    def __init__(self, path: str, major: int, minor: int) -> None:
+        super().__init__(path, permissions="rw")
+        vars(self).update(numbers=(major, minor))
+
+
 class SpecWriter:
     """Writes specs so that a failure never leaves an outdated one, which could name another GPU."""
 
@@ -126,10 +136,7 @@ def edits(
 ) -> Edits:
     """`hooks` are commands that the runtime runs on the host, before the container starts."""
     parts = {
-        "deviceNodes": [
-            {"path": n.container_path, "hostPath": n.host_path, "permissions": _rwm(n.permissions)}
-            for n in grant.nodes
-        ],
+        "deviceNodes": list(map(_node, grant.nodes)),
         "mounts": [
             {
                 "hostPath": mount.host_path,
@@ -147,6 +154,13 @@ def edits(
 
 def render_groups(unit: Unit, config: Cdi) -> list[int]:
     return [unit.hardware.group] if config.render_group and unit.hardware.group else []
+
+
+def _node(node: Node) -> Edits:
+    source: Edits = {"hostPath": node.host_path}
+    if isinstance(node, NewNode):
+        source = {"type": "c", "major": node.numbers[0], "minor": node.numbers[1]}
+    return {"path": node.container_path, **source, "permissions": _rwm(node.permissions)}
 
 
 def _rwm(permissions: str) -> str:

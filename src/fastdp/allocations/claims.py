@@ -9,6 +9,14 @@ VERSION = 1  # A release that meets a later one refuses all new claims, so add o
 MILLICORES = 1000
 
 
+class Mps(NamedTuple):
+    """What a claim's config asks of NVIDIA's Multi-Process Service, for one GPU."""
+
+    percent: int | None = None
+    memory: int | None = None
+    multi_user: bool = False
+
+
 class Allotment(NamedTuple):
     """One device of a claim. It has no paths: those are looked up whenever a spec is written."""
 
@@ -24,6 +32,7 @@ class Allotment(NamedTuple):
     terms: Terms | None = None
     position: int | None = None
     """Among all of the claim's devices, which may be of several drivers."""
+    mps: Mps | None = None
 
 
 class Claim(NamedTuple):
@@ -106,6 +115,15 @@ def _pods(record: object) -> tuple[tuple[str, str], ...]:
     return tuple(record.items())
 
 
+def _mps(record: object) -> Mps | None:
+    match record:
+        case None:
+            return None
+        case [int() | None as percent, int() | None as memory, bool(multi_user), *_]:
+            return Mps(percent, memory, multi_user)
+    raise ValueError(record)
+
+
 def _allotment(record: object) -> Allotment:
     match record:
         case {
@@ -120,6 +138,6 @@ def _allotment(record: object) -> Allotment:
         }:
             cdi = _strings(more.get("cdi_devices", []))
             terms = Terms.decode(more["terms"]) if more.get("terms") else None
-            later = cdi, terms, _count(more.get("position"))
+            later = cdi, terms, _count(more.get("position")), _mps(more.get("mps"))
             return Allotment(request, pool, device, admin, share_id, millicores, memory, *later)
     raise ValueError(record)

@@ -1,15 +1,14 @@
 """The claims that are prepared: STATE_DIR/claims/DRIVER/UID.json, shared by every instance."""
 
 import contextlib
-import fcntl
 import os
 import re
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from fastdp.allocations.claims import VERSION, Claim, from_record, to_json
 from fastdp.host import files
+from fastdp.host.locks import locked
 from fastdp.model import Error
 
 _UID = re.compile(r"[0-9A-Za-z][-0-9A-Za-z]{0,99}")  # It goes into file names.
@@ -20,16 +19,8 @@ class Store:
         self.folder = Path(state_dir, "claims", driver)
         self._read: dict[str, tuple[object, Claim]] = {}  # With its file's version, by UID.
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Excludes our other threads and other instances alike."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self.folder)
 
     def uids(self) -> list[str]:
         names = (name for name in files.list_folder(self.folder) if name.endswith(".json"))
@@ -85,6 +76,13 @@ class Store:
 
     def _path(self, uid: str) -> Path:
         return self.folder / f"{checked_uid(uid)}.json"
+
+
+def is_prepared(state_dir: str, uid: str) -> bool:
+    """Whether any driver has a record of the claim, even a damaged one. Raises OSError."""
+    drivers = files.list_folder(top := f"{state_dir}/claims")
+    paths = (f"{top}/{each}/{uid}.json{end}" for each in drivers for end in ("", ".damaged"))
+    return any(map(files.version, paths))
 
 
 def checked_uid(uid: str) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fastdp.allocations.gate import Refused
 from fastdp.allocations.replay import uses_spec
+from fastdp.allocations.setup import SetsUp
 from fastdp.inventory.capabilities import AddsEdits, KeepsFiles, MakesFiles
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
@@ -19,6 +20,7 @@ from fastdp.settings import Config, Extra
 
 if TYPE_CHECKING:
     from fastdp.allocations.cdi import CdiSpec
+    from fastdp.allocations.claims import Claim
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,8 @@ class Editor:
                         raise Error(f"{unit.name} has just changed")
                 if entries and isinstance(kind := entries[0].kind, MakesFiles):
                     kind.make_files(first.terms.resource, [each.unit for each in entries])
+                if entries and isinstance(kind := entries[0].kind, SetsUp):
+                    kind.before_start(held)
             except (Error, OSError) as error:
                 raise Refused("other", str(error)) from None
         self.pre_start(placement.in_order([each for each in entries if isinstance(each, Item)]))
@@ -72,6 +76,17 @@ class Editor:
         """What `item`'s resource gives a container with these items, which are of its kind."""
         _make_files(item, together)
         return _complete(_of_devices(together), item, together)
+
+    def needs_setup(self, claim: "Claim") -> bool:
+        return any(kind.needs_setup(claim) for kind in self._setters())
+
+    def set_up(self, claim: "Claim") -> dict[int, ContainerEdits]:
+        """See `SetsUp`, as for the next."""
+        return {at: each for kind in self._setters() for at, each in kind.set_up(claim).items()}
+
+    def tear_down(self) -> None:
+        for kind in self._setters():
+            kind.tear_down()
 
     def go_together(self, one: Item, other: Item) -> bool:
         return one.kind is other.kind
@@ -96,6 +111,9 @@ class Editor:
                     resource.pre_start(list(devices.values()))
             except Exception as error:
                 raise Refused("other", f"pre-start failed: {error}") from None
+
+    def _setters(self) -> list[SetsUp]:
+        return [kind for kind, _ in self._snapshot().placement.found if isinstance(kind, SetsUp)]
 
     def _sync_spec(self, resource: str) -> bool:
         writing = self._writers.submit(self.spec(resource).sync)

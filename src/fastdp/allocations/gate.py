@@ -157,17 +157,23 @@ def _check(asker: Holder, name: str, item: Item, snapshot: Snapshot) -> None:
         return
     # The kubelet never gives one ID to two pods, but only we can keep two claims apart.
     if share:
-        for other in snapshot.allocations.get(item.unit.key, ()):
-            if rival := _rival(share, name, other):
+        for other in _overlapping(name, item, snapshot):
+            if rival := _rival(share, other):
                 claim = f"{rival.namespace}/{rival.claim} ({rival.uid})"
                 raise Refused("other", f"{name} is still held by the claim {claim}")
     if (wait := snapshot.withheld.get(item.unit.key)) and not _ends(wait, asker):
         raise Refused("withheld", f"{name} is withheld: {wait.reason}")
 
 
-def _rival(share: Share, name: str, other: Allocation) -> Share | None:
+def _overlapping(name: str, item: Item, snapshot: Snapshot) -> list[Allocation]:
+    if item.unit.hardware.cut:
+        return [each for each in snapshot.every_allocation() if each.terms.parts & item.terms.parts]
+    return [each for each in snapshot.allocations.get(item.unit.key, ()) if name in each.ids]
+
+
+def _rival(share: Share, other: Allocation) -> Share | None:
     its = other.holder.share
-    if not (its and its.part and other.is_recorded and name in other.ids):
+    if not (its and its.part and other.is_recorded):
         return None
     return None if its.uid in ("", share.uid) or (share.is_shared and its.is_shared) else its
 

@@ -8,6 +8,7 @@ from fastdp.allocations.reading import Claims
 from fastdp.host import files
 
 if TYPE_CHECKING:
+    from fastdp.allocations.claims import Claim
     from fastdp.allocations.claimstore import Store
 
 
@@ -25,18 +26,24 @@ class PreparedClaims:
 
     def refresh(self) -> Claims:
         with self._lock:
-            holders, problem = [], None
             try:
-                for driver in self._drivers():
-                    claims, failure = self.store(driver).claims()
-                    holders += [each for claim in claims for each in claim.holders(driver)]
-                    problem = str(failure) if failure else problem
+                claims, problem = self.every()
+                holders = [each for driver, claim in claims for each in claim.holders(driver)]
             except OSError as error:
                 holders, problem = list(self._last.holders), str(error)
             if (latest := Claims(holders, problem)) != self._last:
                 self._last = latest
                 self._on_change(latest)
             return latest
+
+    def every(self) -> tuple[list[tuple[str, "Claim"]], str | None]:
+        """Each claim with its driver, and why one is missing or as last read. Raises OSError."""
+        found, problem = [], None
+        for driver in self._drivers():
+            claims, failure = self.store(driver).claims()
+            found += [(driver, claim) for claim in claims]
+            problem = str(failure) if failure else problem
+        return found, problem
 
     def mounts(self) -> set[str]:
         """What their containers may have mounted. Raises Error if that is not known."""

@@ -45,7 +45,7 @@ class Resolver:
         self._lists, self._resized = reading.lists, reading.resized
         self._listed = cache(self._find_listed)
         self._naming = cache(
-            lambda plugin, key, ids: naming(plugin, placement.by_key[key].unit, ids)
+            lambda plugin, key, *more: naming(plugin, placement.by_key[key].unit, *more)
         )
 
     def resolve(
@@ -170,10 +170,12 @@ class Resolver:
         else:
             terms = Terms("", "", "", unit.name, unit.key, 1, parts_of(unit), frozenset(unit.nodes))
             terms = terms._replace(kind=entry.kind.name)
+        if holder.key and terms.setup not in holder.mentions:
+            terms = terms._replace(setup="")
         if holder.share:
             its_naming = naming(plugin, unit, ids, shareable=holder.share.is_shared)
             return terms._replace(plugin=plugin, naming=its_naming, shares=len(ids))
-        its_naming = self._naming(plugin, unit.key, frozenset(ids))
+        its_naming = self._naming(plugin, unit.key, frozenset(ids), terms.setup)
         return terms._replace(plugin=plugin, resource=plugin, naming=its_naming, shares=len(ids))
 
     def _entry(self, key: str) -> Entry:

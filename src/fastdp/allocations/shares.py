@@ -24,7 +24,7 @@ class Tenant(NamedTuple):
 class Status(NamedTuple):
     """How a tenant's share is enforced just now."""
 
-    by: tuple[str, ...] = ()  # The words of --enforce that are in effect for it.
+    by: tuple[str, ...] = ()  # The words of --enforce that are in effect for it, or `mig`.
     notes: tuple[str, ...] = ()  # Why the others are not, or what an eviction is waiting for.
 
 

@@ -10,7 +10,7 @@ from fastdp.runtime import logs
 from fastdp.settings import Resource
 
 _ON_A_DEVICE = ("cordon", "uncordon", "drain", "repair", "clear")
-_COMMANDS = ("list", "status", "check", *_ON_A_DEVICE, "pause", "resume", "demo")
+_COMMANDS = ("list", "status", "check", *_ON_A_DEVICE, "pause", "resume", "mps", "demo")
 _USAGE = """\
 fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
@@ -20,6 +20,7 @@ fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp drain|repair DEVICE      with --heal: cordon it and evict its pods, or reset it now
   fastdp clear DEVICE             end a lasting fault or a quarantine, or forget a missing GPU
   fastdp pause|resume             let go of NVIDIA's driver, as for a reset, or take it up again
+  fastdp mps                      run NVIDIA's MPS control daemons for the daemon; the chart does
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 
@@ -78,6 +79,11 @@ def run(
             from fastdp.cli import pause
 
             pause.run(given.state_dir, verb)
+        case ["mps"]:
+            from fastdp.kinds.nvidia.mps import tender
+
+            logs.start()
+            tender.run(given.state_dir, to_config(given).host)
         case ["demo"]:
             from fastdp.cli import demo
 

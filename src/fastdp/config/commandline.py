@@ -132,8 +132,8 @@ def _dra(given: Flags) -> settings.DraConfig | None:
 
 
 def _enforce(given: Flags) -> settings.EnforceConfig:
-    if "limit" in given.enforce and not given.share_mode:
-        raise Error("--enforce limit needs --dra and --share-mode")
+    for means in sorted(given.enforce & {"limit", "mps"}) if not given.share_mode else ():
+        raise Error(f"--enforce {means} needs --dra and --share-mode")
     if "compute" in given.enforce and "evict" not in given.enforce:
         raise Error("--enforce compute needs evict in the list too")
     return settings.EnforceConfig(given.enforce, given.enforce_grace)

@@ -131,7 +131,7 @@ class Flags(FlagSet):
 
     _nvidia = Heading("NVIDIA GPUs (as in NVIDIA's plugin; each has a variable, like MIG_STRATEGY)")
     config_file = Flag("FILE", "in NVIDIA's format, or a folder of named ones", _optional_path)
-    mig_strategy = OptionalFlag("S", "none, single, mixed; under --dra, mixed", str, "none")
+    mig_strategy = OptionalFlag("S", "none, single, mixed (as under --dra), dynamic", str, "none")
     device_list_strategy = RepeatedFlag("S", "envvar, volume-mounts, cdi-cri, cdi-annotations", str)
     device_id_strategy = OptionalFlag("S", "uuid or index", str, "uuid")
     pass_device_specs = OptionalSwitch("give containers the device nodes too")

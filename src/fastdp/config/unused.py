@@ -40,7 +40,7 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
             any("cdi-" not in each for each in given.device_list_strategy or [""]),
             "with only cdi- list strategies",
         ),
-        "host-root": (has("nvidia"), "without a resource of NVIDIA GPUs"),
+        "host-root": (has("nvidia") or command == "mps", "without a resource of NVIDIA GPUs"),
         "allocation-policy cdi": (uses_plugins, "under --dra"),
         "shared-dev-num": (has("drm", "nvidia", "dummy"), "without a GPU or dummy resource"),
         "allow-ids deny-ids": (has("drm", "nvidia"), "without a GPU resource"),

@@ -103,7 +103,11 @@ class Cluster:
         def wanted() -> dict[str, str]:
             snapshot, found = self._core.snapshot(), dict[str, str]()
             for name, items in snapshot.placement.by_resource.items():
-                found |= labels.describe(name, snapshot.present(items))
+                # A cut that comes and goes with a claim would make the labels flicker.
+                lasting = (
+                    i for i in items if not (i.unit.hardware.cut and i.unit.hardware.cut_from)
+                )
+                found |= labels.describe(name, snapshot.present(lasting))
             present = snapshot.present(snapshot.placement.items)
             for kind, units in snapshot.placement.found:
                 if isinstance(kind, LabelsNode):

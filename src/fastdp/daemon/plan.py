@@ -54,7 +54,7 @@ def plan(observed: Observed, earlier: Snapshot = Snapshot()) -> Snapshot:  # noq
     allocations = [*resolver.resolve(holders, earlier.every_allocation(), grants), *grants]
     reservations = _reserve(observed, earlier, placement, resolver, ours)
     withheld = withhold.withhold(placement, allocations, reservations, reading)
-    for item in placement.items:
+    for item in placement.offers:
         if item.unit.key not in withheld:
             reservations[item.terms] = Reservation(math.inf)
     by_key = defaultdict(list)
@@ -164,7 +164,7 @@ def _offered_elsewhere(
         if slug(name) in silent:
             yield from resolver.terms_of_list(name)
     # Nothing here shows a silent driver's slices. It may have all that 0.2.0 gave its name.
-    for item in placement.items:
+    for item in placement.offers:
         dra = item.kind.config.dra
         for driver in (item.resource.name.partition("/")[0], dra and dra.driver):
             if driver and slug(driver) in silent and slug(item.terms.plugin) not in silent:
@@ -179,7 +179,7 @@ def _with_plugins(snapshot: Snapshot, observed: Observed, last: Snapshot) -> Sna
     earlier.update(each.terms.plugin for each in snapshot.every_allocation() if each.is_ours)
     served = {*placement.plugins, *(name for name in earlier if slug(name) not in serving)}
     lists = withhold.lists(snapshot, served, observed.existing, observed.boot_id)
-    waits = [snapshot.withheld.get(item.unit.key) for item in placement.items if item.terms.is_dra]
+    waits = [snapshot.withheld.get(i.unit.key) for i in placement.offers if i.terms.is_dra]
     blockers = (each for wait in waits if wait for each in wait.allocations)
     if not any(lists.values()) and not all(each.is_ours for each in blockers):
         lists[BYSTANDER] = ()

@@ -38,7 +38,7 @@ def _served(snapshot: Snapshot) -> set[str]:
     """The addresses and nodes of all that is offered, here or by another daemon."""
     elsewhere = (terms for terms, each in snapshot.reservations.items() if each.is_elsewhere)
     names = {part.name for terms in elsewhere for part in terms.parts}
-    for item in snapshot.placement.items:
+    for item in snapshot.placement.offers:
         unit = item.unit
         names.update(unit.on, unit.hardware.aliases, [unit.address or unit.key], unit.paths())
     return names

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lightkube.utils.quantity import parse_quantity
 
-from fastdp.inventory.kind import Item
+from fastdp.inventory.kind import Item, is_shareable
 from fastdp.inventory.unit import Version
 from fastdp.model import Error, Fault
 
@@ -60,7 +60,7 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
     if item.unit.hardware.dra_name:  # The DRA device is the whole unit, not one of its IDs.
         blanks = _VENDORS_BLANKS.get(style.driver, {})
         more = facts.vendors_capacities if blanks else {}
-        described |= _capacity(facts.memory, more, style.shareable)
+        described |= _capacity(facts.memory, more, style.shareable and is_shareable(item.unit))
         vendors = blanks | _known(facts.vendors_attributes) if blanks else {}
         attributes = _known(_BLANKS | attributes | vendors)
     described["attributes"] = {key: _typed(value) for key, value in attributes.items()}
@@ -72,6 +72,11 @@ def describe(name: str, item: Item, faults: Sequence[Fault], style: Style) -> Js
     return described
 
 
+def pool_of(item: Item, node: str) -> str:
+    """The schedulers of 1.35 and 1.36 mix up the counters of two drivers' pools of one name."""
+    return f"{node}/{cut.gpu}" if (cut := item.unit.hardware.cut) else node
+
+
 def _known(attributes: Mapping[str, object]) -> Json:
     return {key: value for key, value in attributes.items() if value is not None}
 
@@ -79,7 +84,7 @@ def _known(attributes: Mapping[str, object]) -> Json:
 def _capacity(memory: int | None, counts: Mapping[str, int], shareable: bool) -> Json:
     size = _mebibytes(memory) if memory else "0"
     capacity: Json = {"millicores": {"value": "1k"}, "memory": {"value": size}}
-    capacity |= {key: {"value": _decimal(count)} for key, count in counts.items()}
+    capacity |= {key: {"value": decimal(count)} for key, count in counts.items()}
     if not shareable:
         return {"capacity": capacity}
     for key in counts:  # Otherwise the first share would use all of them up.
@@ -106,7 +111,7 @@ def _typed(value: object) -> Json:
     return {"bool" if isinstance(value, bool) else "int": value}
 
 
-def _decimal(count: int) -> str:
+def decimal(count: int) -> str:
     """The server stores 2000 as 2k, and what it stores must compare equal."""
     return f"{count // 1000}k" if count and not count % 1000 else str(count)
 

@@ -16,7 +16,7 @@ from fastdp.cluster.api import Json
 PER_SLICE = 64  # This is the limit once any device has a taint.
 PER_CLAIM = 32
 PADDING = "fastdp-padding-"
-_MAX_ATTRIBUTES = 30  # The two capacities count towards the limit of 32.
+_MAX_KEYS = 32  # Attributes and capacities together.
 
 
 def slice_count(devices: int, present: int, room: int) -> int:
@@ -56,9 +56,11 @@ def padded(devices: Sequence[Json], slice_number: int, driver: str) -> list[Json
         if key != "type"
     }
     attributes = [("type", {"string": "padding"}), *sorted(blank.items())]
+    capacity = {key: {"value": "1k"} for device in devices for key in device.get("capacity", ())}
+    capacity |= {"millicores": {"value": "1k"}, "memory": {"value": "1Pi"}}
     filler = {
-        "attributes": dict(attributes[:_MAX_ATTRIBUTES]),
-        "capacity": {"millicores": {"value": "1k"}, "memory": {"value": "1Pi"}},
+        "attributes": dict(attributes[: _MAX_KEYS - len(capacity)]),
+        "capacity": capacity,
         "taints": [{"key": f"{driver}/padding", "effect": "NoSchedule"}],
     }
     names = (f"{PADDING}{slice_number}-{index}" for index in range(PER_CLAIM if devices else 0))

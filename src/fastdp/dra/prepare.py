@@ -22,7 +22,7 @@ from fastdp.dra.abandoned import has_moved
 from fastdp.dra.describe import quantity
 from fastdp.dra.reservations import Pods, Reservations, reserved_for
 from fastdp.dra.resourceapi import ResourceApi
-from fastdp.dra.specs import Specs
+from fastdp.dra.specs import Spec, Specs
 from fastdp.kubelet import podresources
 from fastdp.model import Error
 from fastdp.parsing.names import is_domain
@@ -155,6 +155,7 @@ class Preparer:
                 self._write_specs(claim, is_stored=False)
             except (Error, OSError):
                 self._store.delete(claim.uid)
+                self._state.editor.tear_down()
                 raise
             self._claims.refresh()
         for resource in {item.resource.name for item in items}:
@@ -162,7 +163,8 @@ class Preparer:
         return claim
 
     def _admit(self, claim: Claim, wanted: Allotment) -> Grant:
-        name = wanted.device if wanted.pool == self._node else f"{wanted.pool}/{wanted.device}"
+        is_here = wanted.pool.partition("/")[0] == self._node
+        name = wanted.device if is_here else f"{wanted.pool}/{wanted.device}"
         try:
             return self._state.gate.admit(self._driver, [name], claim.share(wanted))
         except Refused as refusal:
@@ -208,6 +210,7 @@ class Preparer:
     def _delete(self, uid: str) -> None:
         self.specs.delete(uid)
         self._store.delete(uid)
+        self._state.editor.tear_down()
         self._claims.refresh()
 
     def _write_specs(self, claim: Claim, *, is_stored: bool = True) -> None:
@@ -221,7 +224,14 @@ class Preparer:
     def _write_spec(
         self, claim: Claim, related: Sequence[Claim], *, is_stored: bool = True
     ) -> None:
-        if not (spec := self.specs.make(claim, self._state.snapshot(), related)):
+        if not is_stored and self._state.editor.needs_setup(claim):
+            self._store.put(claim)  # What is set up belongs to this record, even if we are killed.
+        try:
+            setup = self._state.editor.set_up(claim)
+        except Error:
+            self.specs.write(claim.uid, Spec(None, set(), {}))
+            raise
+        if not (spec := self.specs.make(claim, related, setup)):
             if not is_stored:
                 self._store.put(claim)
             return
@@ -264,10 +274,10 @@ class Preparer:
             raise Error(f"the claim has been replaced: its UID is {found['metadata']['uid']}")
         if not (allocation := found.get("status", {}).get("allocation")):
             raise Error("the claim is not allocated")
-        opaque.check(allocation.get("devices", {}), self._driver)
+        mps = opaque.read(allocation.get("devices", {}), self._driver)
         results = allocation.get("devices", {}).get("results", ())
         ours = (
-            _allotment(each, at)
+            _allotment(each, at)._replace(mps=mps.get(at))
             for at, each in enumerate(results)
             if each["driver"] == self._driver
         )

@@ -12,6 +12,7 @@ from fastdp.allocations.state import NodeState
 from fastdp.api import dra_pb2 as pb
 from fastdp.api import drahealth_pb2 as health_pb
 from fastdp.api import rpc
+from fastdp.dra.describe import pool_of
 from fastdp.dra.prepare import ANSWER_TIME, Preparer
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.kubelet.handshake import Handshake
@@ -135,7 +136,7 @@ class DraPlugin:
         for name, item in snapshot.placement.by_id(self._driver).items():
             faults = snapshot.faults_of(item)
             message.devices.add(
-                device={"pool_name": self._node, "device_name": name},
+                device={"pool_name": pool_of(item, self._node), "device_name": name},
                 health=health_pb.UNHEALTHY if faults else health_pb.HEALTHY,
                 last_updated_time=now,
                 message=explain(faults)[:1024],

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra.describe import Style, describe
@@ -62,20 +62,22 @@ class Publisher:
     def _try_taints(self, version: str) -> None:
         """The operator must not learn only at the first fault that no pod can be evicted."""
         devices = [{"name": "trial", "taints": [{"key": "trial", "effect": "NoExecute"}]}]
-        pool = {"name": self._node, "generation": 1, "resourceSliceCount": 1}
-        body = self._slice(version, devices, pool, "trial", None)
         try:
-            reply = self._api.api.send("POST", _path(version), body, dryRun="All")
-            self._learn(devices, _devices(reply))
+            self._learn(devices, self._try(version, {"devices": devices})["devices"])
         except ApiError as error:
             if error.may_pass:
                 raise
         self._has_tried_taints = True
 
-    def _wanted(self) -> Devices:
+    def _try(self, version: str, content: Json) -> Json:
+        """What the server would store of a slice."""
+        pool = {"name": self._node, "generation": 1, "resourceSliceCount": 1}
+        body = self._slice(version, content, pool, "trial", None)
+        return _content(self._api.api.send("POST", _path(version), body, dryRun="All"))
+
+    def _wanted(self, snapshot: Snapshot) -> Devices:
         shareable = self._style.shareable and "allowMultipleAllocations" not in self._dropped
-        snapshot, evictions = self._snapshot(), self._evictions
-        evicted = evictions.devices(snapshot) if evictions else set()
+        evicted = self._evictions.devices(snapshot) if self._evictions else set()
         style = self._style._replace(shareable=shareable, evicted=evicted)
         devices = [
             describe(name, item, snapshot.faults_of(item), style)
@@ -94,10 +96,63 @@ class Publisher:
         return devices
 
     def _sync(self, version: str, may_write: Callable[[], bool]) -> None:
-        api, wanted = self._api.api, self._wanted()
+        api, snapshot = self._api.api, self._snapshot()
+        wanted, items = self._wanted(snapshot), snapshot.placement.by_id(self._style.driver)
         found = api.get(_path(version), fieldSelector=self._selector).get("items", [])
         self._rivalry.check(found)
         node = cache(lambda: api.get(f"/api/v1/nodes/{self._node}"))
+        cuts = {each["name"]: each for each in wanted if items[each["name"]].unit.hardware.cut}
+        pools, notices = dict[str, list[Json]](), []
+        if any(item.unit.hardware.cut for item in items.values()):
+            from fastdp.dra import counted
+
+            support = counted.find_support(partial(self._try, version), kubelet_minor(node()))
+            pools = counted.pools(snapshot, cuts, support, self._style.driver, self._node)
+            notices = [] if support.counts else [Notice("CheckSettings", counted.NO_GATE)]
+        self._notices.post(self._selector, notices)
+        # A GPU that moves leaves its old pool first, or two claims could get it.
+        own = [each for each in found if _pool(each).startswith(f"{self._node}/")]
+        for old in (each for each in own if _pool(each) not in pools and may_write()):
+            api.send("DELETE", _path(version, old))
+        plain = [each for each in wanted if each["name"] not in cuts]
+        self._sync_node(
+            version, plain, [each for each in found if each not in own], node, may_write
+        )
+        for name, contents in pools.items():
+            olds = sorted((each for each in own if _pool(each) == name), key=_names)
+            self._sync_gpu(version, name, contents, olds, node, may_write)
+
+    def _sync_gpu(
+        self,
+        version: str,
+        name: str,
+        contents: Sequence[Json],
+        found: Sequence[Json],
+        node: Callable[[], Json],
+        may_write: Callable[[], bool],
+    ) -> None:
+        """A GPU's own pool is small, so it is written whole."""
+        generation = max((each["spec"]["pool"]["generation"] for each in found), default=0)
+        pool = {"name": name, "generation": generation, "resourceSliceCount": len(contents)}
+        stored = [(each["spec"]["pool"], _content(each)) for each in found]
+        if stored == [(pool, each) for each in contents] or not may_write():
+            return
+        pool["generation"] = generation + 1
+        for content, old in itertools.zip_longest(contents, found):
+            if not content:
+                self._api.api.send("DELETE", _path(version, old))
+            elif self._write(version, content, pool, node()["metadata"]["uid"], old, found):
+                return
+        log.info("%s: published the pool %s", self._style.driver, name)
+
+    def _sync_node(
+        self,
+        version: str,
+        wanted: Devices,
+        found: Sequence[Json],
+        node: Callable[[], Json],
+        may_write: Callable[[], bool],
+    ) -> None:
         # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
         pads = any(map(_is_shareable, wanted)) and kubelet_minor(node()) < 35
         pairs, spare = _pair(wanted, found, PER_SLICE - PER_CLAIM * pads)
@@ -129,24 +184,36 @@ class Publisher:
         # What we found may be the work of a successor that began since we last asked.
         if (outdated or spare) and not may_write():
             return
-        tainted_at = _taint_times(found)
         owner = node()["metadata"]["uid"] if outdated else ""
         for devices, old in outdated:
-            body = self._slice(version, _with_times(devices, tainted_at), pool, owner, old)
-            path = _path(version, old)
-            self._rivalry.note(written := api.send("PUT" if old else "POST", path, body))
-            if self._learn(devices, _devices(written)):
+            if self._write(version, {"devices": devices}, pool, owner, old, found):
                 return
         for old in spare:
-            api.send("DELETE", _path(version, old))
+            self._api.api.send("DELETE", _path(version, old))
         if outdated or spare:
             log.info(
                 "%s: published %d devices in %d slices", self._style.driver, len(wanted), len(pairs)
             )
 
-    def _slice(
-        self, version: str, devices: Devices, pool: Json, owner: str, old: Json | None
-    ) -> Json:
+    def _write(
+        self,
+        version: str,
+        content: Json,
+        pool: Json,
+        owner: str,
+        old: Json | None,
+        found: Sequence[Json],
+    ) -> bool:
+        """Returns what `_learn` does."""
+        devices = content.get("devices", [])
+        dated = content | {"devices": _with_times(devices, _taint_times(found))}
+        body = self._slice(version, dated, pool, owner, old)
+        written = self._api.api.send("PUT" if old else "POST", _path(version, old), body)
+        self._rivalry.note(written)
+        return self._learn(devices, _devices(written))
+
+    def _slice(self, version: str, content: Json, pool: Json, owner: str, old: Json | None) -> Json:
+        devices = content["devices"]
         if version == "v1beta1":
             devices = [{"name": d["name"], "basic": _without(d, "name")} for d in devices]
         node = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": owner}
@@ -163,6 +230,7 @@ class Publisher:
                 "driver": self._style.driver,
                 "nodeName": self._node,
                 "pool": pool,
+                **content,
                 "devices": devices,
             },
         }
@@ -245,6 +313,16 @@ def _devices(stored: Json) -> Devices:
         if "taints" in device:
             device["taints"] = [_without(taint, "timeAdded") for taint in device["taints"]]
     return devices
+
+
+def _content(stored: Json) -> Json:
+    """Its devices and counters, where it has any."""
+    content = {"sharedCounters": stored["spec"].get("sharedCounters"), "devices": _devices(stored)}
+    return {key: value for key, value in content.items() if value}
+
+
+def _pool(stored: Json) -> str:
+    return str(stored["spec"]["pool"]["name"])
 
 
 def _taint_times(found: Sequence[Json]) -> dict[tuple[str, str], str]:

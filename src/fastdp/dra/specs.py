@@ -5,7 +5,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,15 +47,18 @@ class Specs:
         """With the UID in it, since runtimes cache names."""
         return f"fastdp/{self._class}={claim.uid}-{index}"
 
-    def make(self, claim: Claim, snapshot: Snapshot, related: Sequence[Claim]) -> Spec | None:
+    def make(
+        self, claim: Claim, related: Sequence[Claim], setup: Mapping[int, ContainerEdits]
+    ) -> Spec | None:
         """Leaves out a device that is not there: better no container than the wrong GPU.
 
         None if the config has dropped one of its devices, and the spec as it is still holds.
         """
+        snapshot = self._snapshot()
         wanted = [each.device for other in (claim, *related) for each in other.devices]
         items = {name: item for name in wanted if (item := self._item(name, snapshot))}
         is_dropped = any(each.device not in items for each in claim.devices)
-        if is_dropped and not self.may_be_wrong(claim.uid):
+        if is_dropped and not (setup or self.may_be_wrong(claim.uid)):
             return None
         if is_dropped:
             items |= {name: item for name, item in unselected(snapshot.placement) if name in wanted}
@@ -86,6 +89,7 @@ class Specs:
             whole = whole._replace(
                 nodes=[real for n in whole.nodes for real in self._real_nodes(n)]
             )
+            whole = combine([whole, setup[index]]) if index in setup else whole
             groups = cdi.render_groups(item.unit, self._config)
             edits[f"{claim.uid}-{index}"] = cdi.edits(whole, groups) or _no_edits(claim)
         return Spec(cdi.spec(f"fastdp/{self._class}", edits) if edits else None, kept, mounted)

@@ -1,12 +1,25 @@
 """Lets only one instance act on a thing, since two overlap during an update."""
 
+import contextlib
 import fcntl
 import os
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 from fastdp.host.files import ensure_folder
-from fastdp.model import Error
+from fastdp.model import Error, StrPath
+
+
+@contextlib.contextmanager
+def locked(folder: StrPath) -> Iterator[None]:
+    """Waits for its turn. It excludes our other threads and other instances alike."""
+    os.makedirs(folder, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class Locks:

@@ -39,10 +39,12 @@ class Item(NamedTuple):
             config.for_resource(resource).dra,
         )
         ids = _dra_names(unit, resource, device) if dra else device.ids
-        shareable = bool(dra and dra.share and unit.hardware.dra_name)
+        setup = kind.setup(unit, resource)
         terms = Terms(
             plugin=plugin,
-            naming=naming(plugin, unit, ids, shareable=shareable),
+            naming=naming(
+                plugin, unit, ids, setup, shareable=bool(dra and dra.share) and is_shareable(unit)
+            ),
             resource=resource.name,
             device=unit.name,
             key=unit.key,
@@ -54,6 +56,7 @@ class Item(NamedTuple):
             kind=kind.name,
             shared=frozenset((part.name, other) for part, other in unit.shared),
             handle=_handle(unit, device),
+            setup=setup,
         )
         return cls(unit, kind, resource, device, ids, terms)
 
@@ -65,6 +68,11 @@ class Item(NamedTuple):
     def dra_names(self) -> list[str]:
         """Those that it has under DRA, whichever API serves it."""
         return _dra_names(self.unit, self.resource, self.device)
+
+
+def is_shareable(unit: Unit) -> bool:
+    """Before 1.36.2, the scheduler forgets the counters that a shared device uses."""
+    return bool(unit.hardware.dra_name) and not unit.hardware.cut
 
 
 def _handle(unit: Unit, device: Device) -> str:
@@ -161,6 +169,13 @@ class Kind(ABC):
         """What the resource makes of the unit, or None if it does not ask for it. Must be pure."""
         device: Device = unit.detail
         return device
+
+    def setup(self, unit: Unit, resource: Resource) -> str:
+        """Names what it keeps running for the unit's holders, if anything. Must be pure.
+
+        Another name means other terms. A reply of the device plugin API must mention it.
+        """
+        return ""
 
     def may_own(self, unit: Unit) -> bool:
         """Whether another kind's unit may be one of its devices. Asked until its first report."""

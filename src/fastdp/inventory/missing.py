@@ -25,7 +25,7 @@ class MissingDevices(NamedTuple):
 
 def missing_devices(placement: Placement) -> Iterator[MissingDevices]:
     """May block, since the kinds look at the node."""
-    resources, stocked = placement.resources, {item.resource.name for item in placement.items}
+    resources, stocked = placement.resources, placement.stocked
     for resource, kind in resources.items():
         may_be_empty = resource.on_demand and resource.name not in stocked
         # It may have handed its devices to resources that it added, which have its domain.

@@ -36,21 +36,30 @@ class Placement:
         pending: frozenset[str] = frozenset(),
     ) -> None:
         kinds = {kind.name: kind for kind, _ in found}
-        self.found, self.entries = found, entries
+        self.found, self.entries = found, [each for each in entries if not each.unit.is_latent]
         self.pending = pending
         """The kinds whose first report is yet to come."""
         self.resources = {resource: kinds[resource.kind] for resource in resources}
-        self.items = [entry for entry in entries if isinstance(entry, Item)]
+        self.items = [entry for entry in self.entries if isinstance(entry, Item)]
+        self._latent = [each for each in entries if each.unit.is_latent and isinstance(each, Item)]
+        self.offers = [*self.items, *{i.unit.hardware.cut_from: i for i in self._latent}.values()]
+        """The items, and one latent cut of each GPU, which shows that the GPU is on offer."""
         self.by_key = {entry.unit.key: entry for entry in entries}
-        self.by_naming = {item.terms.naming: item for item in self.items}
+        self.by_naming = {item.terms.naming: item for item in (*self.items, *self._latent)}
         self.by_resource: dict[str, list[Item]] = {resource.name: [] for resource in resources}
         for item in self.items:
             self.by_resource[item.resource.name].append(item)
+        self._by_plugin, in_use = defaultdict[str, list[Item]](list), defaultdict(list)
+        for item in self.offers:
+            self._by_plugin[item.terms.plugin].append(item)
+        for item in (*self.items, *self._latent):
+            in_use[item.resource.name].append(item.terms.plugin)
+        self.stocked = set(in_use)
+        """The resources that have anything to offer."""
         self.plugins: dict[str, list[Resource]] = {}
         """The resources behind each name that the kubelet knows."""
         for resource, kind in self.resources.items():
-            in_use = dict.fromkeys(item.terms.plugin for item in self.by_resource[resource.name])
-            for plugin in in_use or [kind.config.plugin(resource)]:
+            for plugin in dict.fromkeys(in_use[resource.name] or [kind.config.plugin(resource)]):
                 self.plugins.setdefault(plugin, []).append(resource)
         self.reach: dict[str, list[Unit]] = {}
         """The units that a fault or cordon under each name applies to."""
@@ -66,12 +75,12 @@ class Placement:
         self._by_id: dict[str, dict[str, Item]] = {}
 
     def of_plugin(self, plugin: str) -> list[Item]:
-        items = (i for each in self.plugins.get(plugin, ()) for i in self.by_resource[each.name])
-        return [item for item in items if item.terms.plugin == plugin]
+        return self._by_plugin.get(plugin, [])
 
     def by_id(self, plugin: str) -> Mapping[str, Item]:
         if plugin not in self._by_id:
-            self._by_id[plugin] = {each: i for i in self.of_plugin(plugin) for each in i.ids}
+            items = *self.of_plugin(plugin), *(i for i in self._latent if i.terms.plugin == plugin)
+            self._by_id[plugin] = {each: item for item in items for each in item.ids}
         return self._by_id[plugin]
 
     def in_order(self, items: Collection[Item]) -> list[Item]:
@@ -86,14 +95,14 @@ class Placement:
 
     @cached_property
     def by_dra_name(self) -> Mapping[str, Unit]:
-        units = (entry.unit for entry in self.entries)
+        units = (entry.unit for entry in self.by_key.values())
         return {unit.hardware.dra_name: unit for unit in units if unit.hardware.dra_name}
 
     @cached_property
     def by_part(self) -> Mapping[str, Sequence[tuple[Item, str]]]:
         """The items that have each part or GPU node, and which piece of it."""
         found = defaultdict(list)
-        for item in self.items:
+        for item in (*self.items, *self._latent):
             for part in item.terms.parts.union(map(Part, item.terms.nodes)):
                 found[part.name].append((item, part.piece))
         return dict(found)
@@ -183,7 +192,7 @@ def _conflict(
     unit: Unit, resource: Resource, owners: Mapping[Part, str], scanned: set[str | None]
 ) -> Skip | None:
     for part in unit.occupies:
-        owner = owners.get(part, resource.name)
+        owner = resource.name if unit.hardware.cut else owners.get(part, resource.name)
         if owner != resource.name and (part, owner) not in unit.shared:
             return Skip(f"{part} is {owner}, so not {resource.name}", warn=True)
         if rival := owners.get(Part(part.name, "" if part.piece else _ANY_PIECE)):

@@ -29,6 +29,8 @@ class Terms(NamedTuple):
     """The parts that it was meant to share, each with the name of the other resource."""
     handle: str = ""
     """The hardware's `handle`, if the reply has it."""
+    setup: str = ""
+    """What its kind keeps running for the holders, as `Kind.setup` names it."""
 
     @property
     def is_dra(self) -> bool:
@@ -56,6 +58,7 @@ class Terms(NamedTuple):
                 kind=str(record["kind"]),
                 shared=frozenset((str(part), str(other)) for part, other in record["shared"]),
                 handle=str(record.get("handle", "")),
+                setup=str(record.get("setup", "")),
             )
         except (LookupError, TypeError, OverflowError) as error:
             raise ValueError(record) from error
@@ -66,10 +69,12 @@ def is_driver(plugin: str) -> bool:
     return "/" not in plugin
 
 
-def naming(plugin: str, unit: Unit, ids: Iterable[str], *, shareable: bool = False) -> str:
+def naming(
+    plugin: str, unit: Unit, ids: Iterable[str], setup: str = "", *, shareable: bool = False
+) -> str:
     """A new layout of partitions can leave a device its IDs, so its pieces count too."""
     ordered, pieces = sorted(ids), sorted(part.piece for part in unit.occupies if part.piece)
-    checksum = zlib.crc32("\n".join([*ordered, *pieces, str(shareable)]).encode())
+    checksum = zlib.crc32("\n".join([*ordered, *pieces, f"{shareable}{setup}"]).encode())
     return f"{plugin} {ordered[0]} {checksum:08x}"
 
 

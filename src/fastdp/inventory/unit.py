@@ -24,6 +24,16 @@ class Part(NamedTuple):
         return os.path.basename(self.name)
 
 
+class Cut(NamedTuple):
+    """One way to use a GPU that is divided on demand. Each uses up some of the GPU's counters."""
+
+    gpu: str  # The DRA name of the whole.
+    rank: int  # The scheduler should try the lowest first.
+    uses: Mapping[str, int]
+    counters: Mapping[str, int]  # What all of the GPU's cuts may use together.
+    is_latent: bool = False  # It exists only once a claim has it.
+
+
 class Hardware(NamedTuple):
     """What only a GPU or the like has."""
 
@@ -41,6 +51,8 @@ class Hardware(NamedTuple):
     """A word by which a reply may name it, and which can pass to other hardware."""
     cut_from: str | None = None
     """The key of the unit that it is a piece of. If it goes while that stays, it is not lost."""
+    cut: Cut | None = None
+    """Units that have one may overlap, since the scheduler and the gate keep their claims apart."""
     pci_path: tuple[str, ...] = ()
     """The PCI root and each bridge above it, from the top."""
     links: tuple[tuple[str, int], ...] = ()
@@ -78,6 +90,10 @@ class Unit(NamedTuple):
     @property
     def address(self) -> str | None:
         return self.hardware.address
+
+    @property
+    def is_latent(self) -> bool:
+        return bool(self.hardware.cut and self.hardware.cut.is_latent)
 
     def with_hardware(self, **changes: Any) -> "Unit":
         return self._replace(hardware=self.hardware._replace(**changes))

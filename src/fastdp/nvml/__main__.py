@@ -6,13 +6,17 @@ import os
 import pickle
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 import pynvml as nvml
 
 from fastdp.nvml import health, probe, usage
 from fastdp.nvml.calls import LOST, Handle
 from fastdp.nvml.events import Events
-from fastdp.nvml.records import LIBRARY, Failure, Gpu, Health, Process
+from fastdp.nvml.records import LIBRARY, Failure, Gpu, Health, Layout, Process
+
+if TYPE_CHECKING:
+    from fastdp.nvml.mig import Divider
 
 
 class Server:
@@ -24,6 +28,7 @@ class Server:
         # By index. NVML's own search by UUID fails if any GPU is lost.
         self._gpus: dict[int, tuple[Handle, Gpu]] = {}
         self._deaf: dict[int, str | None] = {}
+        self._dividers: dict[str, Divider] = {}  # By UUID.
 
     def serve(self) -> None:
         try:
@@ -63,8 +68,30 @@ class Server:
         return probe.with_layout(gpu, handle), state, self._deaf[index]
 
     def usage(self, uuid: str, since: float) -> list[Process]:
-        handles = [handle for handle, gpu in self._gpus.copy().values() if gpu.uuid == uuid]
-        return usage.read(handles[0], since) if handles else []
+        return usage.read(self._find(uuid)[0], since)
+
+    def mig(self, request: tuple[str, str, tuple[int, ...]]) -> Layout:
+        """Takes a UUID, a method of Divider and its arguments. Only equal requests are joined."""
+        from fastdp.nvml.mig import Divider
+
+        uuid, method, arguments = request
+        if uuid not in self._dividers:
+            self._dividers.setdefault(uuid, Divider(*self._find(uuid)))
+        return self._dividers[uuid].run(method, arguments)
+
+    def compute_mode(self, uuid: str, new: int | None) -> int:
+        """Returns the one that it had."""
+        handle = self._find(uuid)[0]
+        old = int(nvml.nvmlDeviceGetComputeMode(handle))
+        if new not in (None, old):
+            nvml.nvmlDeviceSetComputeMode(handle, new)
+        return old
+
+    def _find(self, uuid: str) -> tuple[Handle, Gpu]:
+        for handle, gpu in self._gpus.copy().values():
+            if gpu.uuid == uuid:
+                return handle, gpu
+        raise Failure(f"NVML has not read {uuid}")
 
     def _answer(self, number: int, method: str, arguments: tuple[object, ...]) -> None:
         try:

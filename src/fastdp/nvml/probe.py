@@ -25,7 +25,7 @@ def read_gpu(handle: Handle, index: int) -> Gpu:
     return Gpu(
         uuid=nvml.nvmlDeviceGetUUID(handle),
         index_now=index,
-        node=f"nvidia{nvml.nvmlDeviceGetMinorNumber(handle)}",
+        node=node_of(handle),
         product=nvml.nvmlDeviceGetName(handle),
         address=_address(pci),
         device_id=pci.pciDeviceId >> 16,
@@ -40,9 +40,15 @@ def read_gpu(handle: Handle, index: int) -> Gpu:
     )
 
 
+def node_of(handle: Handle) -> str:
+    return f"nvidia{nvml.nvmlDeviceGetMinorNumber(handle)}"
+
+
 def with_layout(gpu: Gpu, handle: Handle) -> Gpu:
     mode = optional(nvml.nvmlDeviceGetMigMode, handle)
     gpu = gpu._replace(mig_enabled=mode and mode[0] == nvml.NVML_DEVICE_MIG_ENABLE)
+    if mode:  # A change of mode may change its number.
+        gpu = gpu._replace(node=node_of(handle))
     try:
         return gpu._replace(slices=tuple(_slices(handle, gpu))) if gpu.mig_enabled else gpu
     except nvml.NVMLError_NoPermission:
@@ -62,28 +68,28 @@ def _nvlinks(handle: Handle) -> Iterator[str]:
 
 
 def _slices(parent: Handle, gpu: Gpu) -> Iterator[Slice]:
-    suffixes = {}  # By a profile's ID, which is not its index.
-    for index, suffix in _SUFFIXES.items():
+    indexes = {}  # By a profile's ID, which is not its index.
+    for index in _SUFFIXES:
         ask = nvml.nvmlDeviceGetGpuInstanceProfileInfo
         if profile := optional(ask, parent, index, 1, unless=ABSENT):
-            suffixes[profile.id] = suffix
+            indexes[profile.id] = index
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
         # A slice can be destroyed between any two calls.
-        if piece := optional(_slice, parent, index, gpu, suffixes, unless=ABSENT):
+        if piece := optional(_slice, parent, index, gpu, indexes, unless=ABSENT):
             yield piece
 
 
-def _slice(parent: Handle, index: int, gpu: Gpu, suffixes: dict[int, str]) -> Slice:
+def _slice(parent: Handle, index: int, gpu: Gpu, indexes: dict[int, int]) -> Slice:
     handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
     has, gi = nvml.nvmlDeviceGetAttributes(handle), nvml.nvmlDeviceGetGpuInstanceId(handle)
     instance = nvml.nvmlGpuInstanceGetInfo(nvml.nvmlDeviceGetGpuInstanceById(parent, gi))
     whole, own = has.gpuInstanceSliceCount, has.computeInstanceSliceCount
     memory = has.memorySizeMB << 20
-    profile = f"{whole}g.{_gigabytes(memory, gpu.memory or memory)}gb"
+    profile = profile_name(gpu, whole, memory, indexes.get(instance.profileId))
     return Slice(
         uuid=nvml.nvmlDeviceGetUUID(handle),
         number=index,
-        profile=f"{own}c." * (own != whole) + profile + suffixes.get(instance.profileId, ""),
+        profile=f"{own}c." * (own != whole) + profile,
         gpu_instance=gi,
         compute_instance=nvml.nvmlDeviceGetComputeInstanceId(handle),
         memory=memory,
@@ -99,6 +105,8 @@ def _slice(parent: Handle, index: int, gpu: Gpu, suffixes: dict[int, str]) -> Sl
     )
 
 
-def _gigabytes(memory: int, total: int) -> int:
+def profile_name(gpu: Gpu, sevenths: int, memory: int, index: int | None) -> str:
     """A profile is named for its eighths of the GPU's memory, with halves rounded up."""
-    return (math.ceil(8 * memory / total) * math.ceil(total / 2**30) + 4) // 8
+    total = gpu.memory or memory
+    gigabytes = (math.ceil(8 * memory / total) * math.ceil(total / 2**30) + 4) // 8
+    return f"{sevenths}g.{gigabytes}gb{_SUFFIXES.get(index or 0, '')}"

@@ -36,6 +36,37 @@ class Slice(NamedTuple):
     memory: int
     sevenths: tuple[int, int]  # Of its GPU instance, and of its compute instance.
     engines: Engines
+    place: range = range(0)
+    """Its memory slices, if it is made on demand. Its `uuid` is then a lasting name of our own."""
+
+
+class Profile(NamedTuple):
+    """A size of GPU instance."""
+
+    id: int
+    name: str
+    sevenths: int
+    memory: int
+    engines: Engines
+    places: tuple[range, ...]  # The memory slices that an instance may have.
+
+
+class Instance(NamedTuple):
+    """A GPU instance. It is a slice only once it has a compute instance."""
+
+    id: int
+    profile: int
+    place: range
+    compute_instance: int | None = None  # The one that has all of it.
+
+
+class Layout(NamedTuple):
+    """How a GPU can be divided, and how it is."""
+
+    node: str  # Its number may change with the mode.
+    is_enabled: bool
+    profiles: tuple[Profile, ...]
+    instances: tuple[Instance, ...]
 
 
 class Gpu(NamedTuple):
@@ -56,6 +87,11 @@ class Gpu(NamedTuple):
     clique: str | None = None  # Its NVLink domain across nodes.
     mig_enabled: bool | None = None  # None if it has no MIG.
     slices: tuple[Slice, ...] | None = ()  # None if we may not see them.
+
+    @property
+    def switches_freely(self) -> bool:
+        """Before Hopper, turning MIG on or off takes a reset."""
+        return (self.capability or (0, 0)) >= (9, 0)
 
 
 class Fabric(NamedTuple):

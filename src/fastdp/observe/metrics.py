@@ -42,7 +42,7 @@ _FAMILIES = {
     "container_memory_bytes": "The GPU memory that it uses.",
     "container_over_share": "Whether it uses more of the device than it holds.",
     "container_memory_limit_bytes": "The GPU memory that its share allows, enforced or not.",
-    "container_share_enforced": "Whether a means of --enforce is in effect for its share.",
+    "container_share_enforced": "Whether MIG or a means of --enforce is in effect for its share.",
     "evictions_total": "Pods evicted for staying over their share of the device.",
     "heal_state": "Always 1, for each GPU that healing has not returned to service.",
     "heal_brake_pulled": "Whether a brake has stopped healing, since too much failed at once.",
@@ -151,7 +151,7 @@ def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
         yield "container_share_ratio", labels | _who(pod), pod["share"]
         if pod["memory_limit_bytes"] is not None:
             yield "container_memory_limit_bytes", labels | _who(pod), pod["memory_limit_bytes"]
-        for means in MEANS:
+        for means in (*MEANS, "mig"):
             is_enforced = means in pod["enforced_by"]
             yield "container_share_enforced", {**labels, **_who(pod), "by": means}, is_enforced
 

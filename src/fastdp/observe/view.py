@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fastdp.allocations import shares
+from fastdp.allocations.setup import in_hardware
 from fastdp.allocations.shares import TOLERANCE, Enforcement, Status, Tenant
 from fastdp.health.changelog import ChangeLog
 from fastdp.health.counters import Counters, Key
@@ -156,7 +157,8 @@ class View(NamedTuple):
             "share": share,
             "over_share": over,
             "memory_limit_bytes": own[0]["memory_limit_bytes"] if own else None,
-            **self._enforced(use.container, device["name"] if device else use.address),
+            **self._enforced(use.container, device["name"] if device else use.address, ()),
+            **{key: pod[key] for pod in own for key in ("enforced_by", "enforcement_notes")},
         }
 
     def _pod(
@@ -179,12 +181,13 @@ class View(NamedTuple):
             record["share_memory_bytes"] = sum(each.memory or 0 for each in claims) or None
         else:
             record["ids"] = [one for each in own for one in each.ids]
-        return record | self._enforced(container, device)
+        return record | self._enforced(container, device, own)
 
-    def _enforced(self, container: Container, device: str) -> Record:
+    def _enforced(self, container: Container, device: str, own: Sequence[Allocation]) -> Record:
         tenant = Tenant(container.namespace, container.pod, device)
         status = self.enforcement.status(tenant) if self.enforcement else Status()
-        return {"enforced_by": status.by, "enforcement_notes": status.notes}
+        by, notes = in_hardware(own, self.snapshot().placement)
+        return {"enforced_by": by + status.by, "enforcement_notes": notes + status.notes}
 
 
 def _withheld(wait: Wait) -> Record:

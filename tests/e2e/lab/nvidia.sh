@@ -16,7 +16,7 @@ options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourcePart
   -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o APT::Sandbox::User=root)
 apt-get "${options[@]}" update
 cd "$apt"
-for package in {libnvidia-ml1,libcuda1,nvidia-smi}/bookworm libnvidia-ml1/trixie; do
+for package in {libnvidia-ml1,libcuda1,nvidia-smi,nvidia-cuda-mps}/bookworm libnvidia-ml1/trixie; do
   apt-get "${options[@]}" download "$package"
   dpkg-deb -x ./*.deb "roots/${package#*/}" && rm ./*.deb
 done

@@ -15,7 +15,7 @@ from fastdp.host import is_the_nodes
 from fastdp.host.files import list_folder, read_bytes, version
 from fastdp.kinds.nvidia import files, roots
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import CDI_KIND, CONTROL_NODES, Access, Card
+from fastdp.kinds.nvidia.records import CDI_KIND, CONTROL_NODES, Access, Card, bare
 from fastdp.kinds.nvidia.roots import Root
 from fastdp.model import ContainerEdits, Error, Mount, Node
 from fastdp.runtime.calls import Calls
@@ -205,8 +205,10 @@ class Provider:
 def _devices(cards: Sequence[Card]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each GPU and slice, with its own nodes."""
     for card in cards:
-        for piece in (None, *card.slices):
+        for piece in (None, *(each for each in card.slices if not each.place)):
             yield (piece or card.gpu).uuid, card.nodes(piece)
+        if card.cuts or any(each.place for each in card.slices):
+            yield bare(card.gpu), card.nodes(None)
 
 
 def _missing(access: Access, *names: str) -> list[str]:

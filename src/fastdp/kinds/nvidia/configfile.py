@@ -39,10 +39,13 @@ def parse(text: str, path: str, flags: Mapping[str, str]) -> tuple[Options, list
         sections[name] = _fields(value, name) if value else Fields(root, {})
     top, general, slicing = sections[""], sections["flags"], sections["sharing.timeSlicing"]
     top.read("version", partial(values.choice, choices=("v1",)), "v1")
-    if entries := sections["sharing.mps"].items("resources"):
-        raise entries[0].error("fastdp does not support sharing.mps")
+    if uses_mps := bool(sections["sharing.mps"].items("resources")):
+        sections["sharing"].warn_of(
+            ["timeSlicing"] * bool(slicing.items("resources")), "beside 'mps'"
+        )
+    shared = sections["sharing.mps"] if uses_mps else slicing
     top.warn_of(["resources"], "in NVIDIA's plugin or in fastdp: select GPUs with --config")
-    others = "mpsRoot", "useNodeFeatureAPI", "gfd"
+    others = "useNodeFeatureAPI", "gfd"
     general.warn_of(others, "in fastdp, which does not run that part of NVIDIA's software")
     settings = _settings(general) | _settings(sections["flags.plugin"])
     settings |= _settings(sections["imex"], prefix="imex")
@@ -52,14 +55,16 @@ def parse(text: str, path: str, flags: Mapping[str, str]) -> tuple[Options, list
     given = options.given(flags)
     for name in (name for name in settings if given.get(name, settings[name]) != settings[name]):
         root.warn(f"a flag or the variable {options.variable(name)} overrides this file's setting")
-    rename = slicing.read("renameByDefault", options.boolean, False)
-    if not slicing.items("resources"):
-        slicing.warn_of(["renameByDefault", "failRequestsGreaterThanOne"], "with no 'resources'")
+    rename = shared.read("renameByDefault", options.boolean, False)
+    for empty in (e for e in (slicing, sections["sharing.mps"]) if not e.items("resources")):
+        empty.warn_of(["renameByDefault", "failRequestsGreaterThanOne"], "with no 'resources'")
+    most = selection.MAX_MPS_CLIENTS if uses_mps else selection.MAX_REPLICAS
     parsed = Options(
         **settings | given,
-        sharing=tuple(_sharing(entry, rename) for entry in slicing.items("resources")),
-        fail_requests_greater_than_one=slicing.read(
-            "failRequestsGreaterThanOne", options.boolean, False
+        sharing=tuple(_sharing(entry, rename, most) for entry in shared.items("resources")),
+        uses_mps=uses_mps,
+        fail_requests_greater_than_one=shared.read(
+            "failRequestsGreaterThanOne", options.boolean, uses_mps
         ),
     )
     return parsed, root.warnings
@@ -89,13 +94,13 @@ def _settings(fields: Fields, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _sharing(entry: Value, rename_by_default: bool) -> Sharing:
+def _sharing(entry: Value, rename_by_default: bool, most: int) -> Sharing:
     fields = entry.fields("name", "rename", "replicas", "devices")
     name, devices = fields.need("name").read(_resource), fields.get("devices")
     return Sharing(
         name,
         fields.read("rename", _resource, f"{name}.shared" if rename_by_default else name),
-        fields.need("replicas").read(_replicas),
+        fields.need("replicas").read(partial(_replicas, most=most)),
         _devices(devices) if devices else None,
     )
 
@@ -104,9 +109,9 @@ def _resource(text: str) -> str:
     return values.resource_name(text if "/" in text else f"nvidia.com/{text}")
 
 
-def _replicas(text: str) -> int:
-    if (count := values.number(text, least=2)) > selection.MAX_REPLICAS:
-        raise Error(f"{count}: more than the limit of {selection.MAX_REPLICAS} replicas")
+def _replicas(text: str, most: int) -> int:
+    if (count := values.number(text, least=2)) > most:
+        raise Error(f"{count}: more than the limit of {most} replicas")
     return count
 
 

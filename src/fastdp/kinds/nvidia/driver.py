@@ -4,25 +4,28 @@ import contextlib
 import itertools
 import logging
 import os
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from fastdp.host.files import list_folder, read_attribute, version
 from fastdp.inventory.verdicts import Finding, Readings
-from fastdp.kinds.nvidia import files, health, roots
+from fastdp.kinds.nvidia import files, health, reply, roots
 from fastdp.kinds.nvidia.access import Provider, Spec
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import PAUSED, Card, Look
+from fastdp.kinds.nvidia.records import MARKS, PAUSED, Access, Card, Look
 from fastdp.kinds.nvidia.roots import Bindings, Root
 from fastdp.kinds.nvidia.session import Session
 from fastdp.nvml.client import Nvml
 from fastdp.nvml.records import LIBRARY, Failure, Gpu, Xid
 from fastdp.runtime.logs import WarnOnce
 from fastdp.settings import Config
+
+if TYPE_CHECKING:
+    from fastdp.kinds.nvidia.mig.slicer import Slicer
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +48,10 @@ class Driver:
         """Without a `spec`, it changes nothing on the node."""
         self.session = Session(on_xid, on_change)
         self._host, self._checks = config.host, config.health
+        self._config, self._may_change = config, bool(spec)
         self._provider = Provider(config, spec)
+        self._slicer: Slicer | None = None
+        self._has_looked = False
         self._found_under: str | None = None  # The setting by which we have seen its files.
         self._last, self._frozen_until, self._looking = Look(), 0.0, threading.Lock()
         self._numbers: dict[str | None, int] = {}  # By address. No entry is ever changed.
@@ -58,6 +64,14 @@ class Driver:
             return (
                 self._last._replace(readings={}, recovery={}) if is_frozen else self._look(options)
             )
+
+    def slicer(self, *, is_needed: bool = False) -> "Slicer | None":
+        """Once it has been needed, it stays. Any thread may ask."""
+        if is_needed and not self._slicer:
+            from fastdp.kinds.nvidia.mig.slicer import Slicer
+
+            self._slicer = self._slicer or Slicer(self._config, may_change=self._may_change)
+        return self._slicer
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -72,6 +86,9 @@ class Driver:
     def _look(self, options: Options) -> Look:
         last, look = self._last, self._last._replace(readings={}, recovery={})
         try:
+            has_marks = not self._has_looked and list_folder(f"{self._config.state_dir}/{MARKS}")
+            self.slicer(is_needed=bool(has_marks) or options.mig_strategy == "dynamic")
+            self._has_looked = True
             root, bound = roots.driver_root(self._host, options), roots.bindings(self._host)
             look = self._platform(options, root, bound) or self._ask(options, root, bound)
             if options.device_discovery_strategy == "auto" and any(map(_is_tegra, look.cards)):
@@ -89,7 +106,8 @@ class Driver:
             known = {card.gpu.uuid for card in last.cards}  # The spec has no others.
             look = look._replace(cards=tuple(c for c in look.cards if c.gpu.uuid in known))
             access = last.access
-        self._last = look._replace(access=access)
+        cards = tuple(_without_cdi(card, options, access) for card in look.cards)
+        self._last = look._replace(cards=cards, access=access)
         return self._last
 
     def _has_gone(self, root: Root, options: Options) -> bool:
@@ -116,7 +134,8 @@ class Driver:
                 raise Failure(f"{LIBRARY} has gone from {roots.searched(options)}")
             # Our own loader knows best, unless the library is in another tree.
             library = file if file and root.local else LIBRARY
-            look = self._read_all(self.session.get(library, file and version(file), bound), bound)
+            nvml = self.session.get(library, file and version(file), bound)
+            look = self._read_all(nvml, bound, options.mig_strategy == "dynamic")
         except Failure as failure:
             look = Look(problem=str(failure))
             if not file and str(failure).startswith("cannot load"):
@@ -135,7 +154,7 @@ class Driver:
         ordered = sorted(cards.values(), key=lambda card: card.gpu.index_now)
         return look._replace(cards=tuple(ordered), readings=readings)
 
-    def _read_all(self, nvml: Nvml, bound: Bindings) -> Look:
+    def _read_all(self, nvml: Nvml, bound: Bindings, is_dynamic: bool) -> Look:
         """The reading of a GPU that did not answer is under its index."""
         counting = nvml.call("count")
         try:
@@ -145,9 +164,12 @@ class Driver:
                 self.session.close()
             raise Failure(f"cannot use NVML: {failure}") from None
         cards, readings, recovery = [], dict[str, Readings](), {}
-        for index, reply in enumerate(replies):
+        for index, answering in enumerate(replies):
             try:
-                gpu, state, deafness = reply.answer()
+                gpu, state, deafness = answering.answer()
+                card = self._card(gpu, bound)._replace(warnings=health.warnings(gpu, state))
+                if self._slicer:
+                    card = self._slicer.survey(nvml, card, offers=is_dynamic)
             except Failure as failure:
                 self._warnings[index].warn(f"NVML cannot read the GPU of index {index}: {failure}")
                 readings[str(index)] = {"nvml": health.unreachable(failure)}
@@ -157,7 +179,7 @@ class Driver:
                 self._warnings[gpu.uuid].warn(
                     f"cannot hear the XIDs of {gpu.uuid}: {deafness}; its other checks still apply"
                 )
-            cards.append(self._card(gpu, bound)._replace(warnings=health.warnings(gpu, state)))
+            cards.append(card)
             readings[gpu.uuid] = health.readings(gpu, state, self._checks)
             if state.recovery is not None:
                 recovery[gpu.uuid] = state.recovery
@@ -189,19 +211,23 @@ class Driver:
         return self._numbers[gpu.address]
 
     def _capabilities(self, gpu: Gpu) -> Iterable[tuple[str, tuple[str, ...]]]:
-        """The nodes that grant each slice, from lines like `gpu0/gi1/ci0/access 13`."""
+        """The nodes that grant each slice."""
         if not gpu.slices:
             return
-        line, minors = rf"^gpu{gpu.node.removeprefix('nvidia')}/(\S+)/access (\d+)$", {}
-        path = roots.node_file(self._host, "/proc/driver/nvidia-caps/mig-minors")
-        with contextlib.suppress(FileNotFoundError), open(path) as file:
-            minors = dict(re.findall(line, file.read(), re.MULTILINE))
+        minors = roots.capability_minors(self._host, gpu.node)
         for each in gpu.slices:
             names = f"gi{each.gpu_instance}", f"gi{each.gpu_instance}/ci{each.compute_instance}"
             yield (
                 each.uuid,
                 tuple(f"nvidia-caps/nvidia-cap{minors[n]}" for n in names if n in minors),
             )
+
+
+def _without_cdi(card: Card, options: Options, access: Access) -> Card:
+    """NVIDIA's runtime knows a slice only by a UUID, which one made on demand does not keep."""
+    if not card.cuts or (access.has_spec and reply.uses_cdi(options, access)):
+        return card
+    return card._replace(cuts={}, why_whole="it needs fastdp's own CDI spec: see --host-root")
 
 
 def _is_tegra(card: Card) -> bool:

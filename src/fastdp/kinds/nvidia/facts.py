@@ -37,7 +37,7 @@ def describe(member: Member) -> Facts:
             "family": family(gpu),
             "driver": "nvidia",
             "pciId": gpu.device_id and f"0x{gpu.device_id:04x}",
-            "uuid": member.uuid,
+            "uuid": None if member.is_on_demand else member.uuid,
             "parentUUID": piece and gpu.uuid,
             "profile": piece and piece.profile,
             "computeMajor": gpu.capability and gpu.capability[0],

@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING
 
 from fastdp.host import pci
 from fastdp.inventory import capabilities as can
-from fastdp.inventory.kind import HardwareKind, Item, Reporter
+from fastdp.inventory.kind import HardwareKind, Item, Reporter, is_shareable
 from fastdp.inventory.unit import Facts, Skip, Unit, UnusableDevice
 from fastdp.inventory.verdicts import Readings
 from fastdp.kinds.nvidia import facts, reply, roots, selection, units, xids
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import PAUSED, Access, Member
+from fastdp.kinds.nvidia.records import ENFORCED, PAUSED, Access, Member
 from fastdp.kinds.nvidia.selection import Request
 from fastdp.kinds.nvidia.sensors import Bus
+from fastdp.kinds.nvidia.setups import Setups
 from fastdp.kinds.nvidia.tracker import Tracker
-from fastdp.model import Container, ContainerEdits, Device, Error, Fault, Use
+from fastdp.model import Container, ContainerEdits, Device, Error, Fault, Use, combine
 from fastdp.parsing import values
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
 
 if TYPE_CHECKING:
+    from fastdp.kinds.nvidia.mps.clients import Client
     from fastdp.kinds.nvidia.reset import Resetter
     from fastdp.kinds.nvidia.usage import Meter
     from fastdp.parsing.document import Value
@@ -42,6 +44,7 @@ class Nvidia(
     can.Repairs,
     can.LabelsNode,
     can.MeasuresUsage,
+    Setups,
 ):
     options, vendor = ("shares", "memory"), values.NVIDIA
     cures, helpers = ("reset", "bus-reset"), ("nvidia-persistenced", "nv-fabricmanager")
@@ -91,7 +94,10 @@ class Nvidia(
         options: Options = resource.source.options
         # NVIDIA's plugin leaves slices out by default, and its DRA driver offers them.
         usual = "mixed" if self.config.dra_driver(resource) else "none"
-        options = options._replace(mig_strategy=options.mig_strategy or usual)
+        strategy = options.mig_strategy or usual
+        if strategy == "dynamic" and not self.config.dra_driver(resource):
+            strategy = "mixed"  # Only DRA can ask for a slice that does not exist.
+        options = options._replace(mig_strategy=strategy)
         source = resource.source._replace(name=resource.name, options=options)
         members = sorted((unit.detail for unit in units), key=lambda member: member.card.number)
         wanted = [member for member in members if self._wants(member, source)]
@@ -100,6 +106,8 @@ class Nvidia(
         policy = resource.policy
         if not policy and (source.options.sharing or resource.shares > 1):
             policy = source.options.shared_devices_allocation_policy
+        if options.uses_mps and not options.fail_requests_greater_than_one:
+            policy = "packed"  # A container's shares must be of one GPU.
         first = replace(resource, source=source, policy=policy)
         return [first, *(replace(first, name=n) for n in sorted(added))]
 
@@ -111,12 +119,24 @@ class Nvidia(
             return skip
         if selection.resource_name(member, source) != resource.name:
             return None
+        if reason := selection.against_mps(member, source):
+            return Skip(reason, reserved=True, warn=True)
         if unit.hardware.defect:
             return Skip(unit.hardware.defect, reserved=True, warn=True)
         entry = selection.sharing(member, source)
         replicas = entry.replicas if entry else resource.shares
         config = self.config.for_resource(resource)
-        return reply.to_device(member, resource.name, replicas, source.options, config)
+        device = reply.to_device(member, resource.name, replicas, source.options, config)
+        if isinstance(device, Device) and (client := _mps_client(member, source)):
+            edits = combine([device, client.edits()])
+            return replace(device, mounts=edits.mounts, env=edits.env)
+        return device
+
+    def setup(self, unit: Unit, resource: Resource) -> str:
+        if client := _mps_client(unit.detail, resource.source):
+            return client.daemon.pipe
+        is_enforced = "mps" in self.config.enforce.means and self.config.dra_driver(resource)
+        return ENFORCED if is_enforced and unit.address and is_shareable(unit) else ""
 
     def may_own(self, unit: Unit) -> bool:
         is_by_path = any(path.startswith("/dev/nvidia") for path in unit.paths())
@@ -129,6 +149,10 @@ class Nvidia(
             yield "NVML is not working"  # The tracker has logged why.
         elif resource.name == resource.source.name:
             yield from selection.absent(resource.source.selector, [unit.detail for unit in units])
+        for member in (unit.detail for unit in units if not unit.detail.slice):
+            is_its = selection.resource_name(member, resource.source) == resource.name
+            if member.card.why_whole and is_its and self._wants(member, resource.source):
+                yield f"{member.gpu.node} has no slices on demand: {member.card.why_whole}"
         yield from self._unmatched_sharing(resource, [unit.detail for unit in units], others)
         for gpu in () if units else pci.gpus(self.config.host.sys):
             if gpu.vendor == values.NVIDIA and gpu.driver != "nvidia":
@@ -200,6 +224,11 @@ class Nvidia(
         shared = any("::" in each for each in ids)
         if shared and len(ids) > 1 and resource.source.options.fail_requests_greater_than_one:
             raise Error(f"it asks for {len(ids)} shares, and failRequestsGreaterThanOne allows one")
+        gpus = {each.partition("::")[0] for each in ids}
+        if shared and len(gpus) > 1 and resource.source.options.uses_mps:
+            raise Error(
+                f"its shares are of {len(gpus)} GPUs, and MPS can give a container only one"
+            )
 
     def edits(self, resource: Resource, items: Sequence[Item]) -> ContainerEdits | None:
         config = self.config.for_resource(resource)
@@ -217,6 +246,8 @@ class Nvidia(
                 for each in selectors
             )
 
+        # What comes and goes with claims would only make the labels flicker.
+        present = [item for item in present if not item.unit.detail.is_on_demand]
         offered = {item.unit.detail.gpu.uuid for item in present}
         whole = [
             member
@@ -258,7 +289,10 @@ class Nvidia(
     def validate(self, resource: Resource) -> None:
         now: Options = resource.source.options
         if now.sharing and self.config.dra_driver(resource):
-            raise Error("sharing.timeSlicing does not go with --dra: use --share-mode")
+            key, instead = ("mps", " --enforce mps") if now.uses_mps else ("timeSlicing", "")
+            raise Error(f"sharing.{key} does not go with --dra: use --share-mode{instead}")
+        if now.mig_strategy == "dynamic" and not self.config.dra:
+            raise Error("--mig-strategy dynamic needs --dra")
         if resource.shares > selection.MAX_REPLICAS:
             limit = f"NVIDIA GPUs take at most {selection.MAX_REPLICAS}"
             raise Error(f"{resource.shares_origin} {resource.shares}: {limit}")
@@ -281,3 +315,11 @@ class Nvidia(
         from fastdp.kinds.nvidia.usage import Meter
 
         return Meter()
+
+
+def _mps_client(member: Member, source: Request) -> "Client | None":
+    if not (source.options.uses_mps and (entry := selection.sharing(member, source))):
+        return None
+    from fastdp.kinds.nvidia.mps.clients import of_replicas
+
+    return of_replicas(member.gpu, entry.replicas, source.options.mps_root)

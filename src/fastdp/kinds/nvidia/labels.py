@@ -35,6 +35,7 @@ def labels(
     if all(item.resource.source.name == _GPU for item in present):
         by_resource[_GPU] = _with_divided(by_resource.get(_GPU, {}), whole, strategy)
     found = {f"nvidia.com/{key}": value for key, value in _of_node(cards, strategy, host).items()}
+    found["nvidia.com/mps.capable"] = str(any(item.terms.setup for item in present)).lower()
     found |= {
         f"{name}.{key}": value for name, its in by_resource.items() for key, value in its.items()
     }
@@ -52,7 +53,6 @@ def _of_node(cards: Sequence[Card], strategy: str, host: Host) -> Labels:
         "gpu.clique": _common(gpu.clique for gpu in gpus),
         "mig.capable": str(any(gpu.mig_enabled is not None for gpu in gpus)).lower(),
         "mig.strategy": strategy,
-        "mps.capable": "false",
         "vgpu.present": str(any(gpu.is_virtual for gpu in gpus)).lower(),
     }
     if driver := gpus[0].driver_version:
@@ -77,12 +77,13 @@ def _of_resource(name: str, items: Sequence[Item], strategy: str) -> Labels:
     replicas = max(len(item.device.ids) for item in items)
     shared = any(item.device.ids[1:] and item.resource.name == name for item in items)
     product = _common(map(_product, members)) or "mixed"
+    sliced = "time-slicing" if replicas > 1 else "none"
     found: Labels = {
         "count": len(items),
         "product": f"{product}-SHARED" if shared else product,
         "memory": min(member.memory or 0 for member in members) >> 20 or None,
         "replicas": replicas,
-        "sharing-strategy": "time-slicing" if replicas > 1 else "none",
+        "sharing-strategy": "mps" if any(item.terms.setup for item in items) else sliced,
     }
     piece = members[0].slice if strategy != "none" else None
     return (
@@ -93,7 +94,7 @@ def _of_resource(name: str, items: Sequence[Item], strategy: str) -> Labels:
 def _with_divided(found: Labels, whole: Sequence[Member], strategy: str) -> Labels:
     """NVIDIA's labels count a GPU in MIG mode under nvidia.com/gpu too, with no replicas."""
     members = [member for member in whole if not is_display(member.gpu)]
-    divided = [member.gpu for member in members if member.gpu.mig_enabled]
+    divided = [member.gpu for member in members if _is_divided(member)]
     if not divided:
         return found
     gpu = divided[0]
@@ -105,6 +106,10 @@ def _with_divided(found: Labels, whole: Sequence[Member], strategy: str) -> Labe
         return found
     invalid = {"product": f"{gpu.product} MIG INVALID", "sharing-strategy": ""}
     return own | invalid | {"count": 0, "memory": 0}
+
+
+def _is_divided(member: Member) -> bool:
+    return bool(member.gpu.mig_enabled) and member.uuid not in member.card.cuts
 
 
 def _of_chip(gpus: Sequence[Gpu]) -> Labels:

@@ -12,7 +12,7 @@ LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
 
 
 class Sharing(NamedTuple):
-    """One entry of sharing.timeSlicing.resources."""
+    """One entry of the resources of sharing.timeSlicing or sharing.mps."""
 
     name: str
     rename: str
@@ -41,8 +41,10 @@ class Options(NamedTuple):
     imex_channel_ids: tuple[int, ...] = ()
     imex_required: bool = False
     shared_devices_allocation_policy: str = "distributed"
+    mps_root: str = "/run/nvidia/mps"
     config_name: str = ""  # Which of the named configs these are.
     sharing: tuple[Sharing, ...] = ()
+    uses_mps: bool = False  # Otherwise `sharing` is by time-slicing.
     fail_requests_greater_than_one: bool = False
 
 
@@ -70,7 +72,7 @@ def _channels(text: str) -> tuple[int, ...]:
 
 
 PARSERS: Mapping[str, Callable[[str], Any]] = {
-    "mig_strategy": partial(values.choice, choices=("none", "single", "mixed")),
+    "mig_strategy": partial(values.choice, choices=("none", "single", "mixed", "dynamic")),
     "device_list_strategy": _list_strategies,
     "device_id_strategy": partial(values.choice, choices=("uuid", "index")),
     "cdi_annotation_prefix": _prefix,
@@ -78,7 +80,7 @@ PARSERS: Mapping[str, Callable[[str], Any]] = {
     "imex_channel_ids": _channels,
     "shared_devices_allocation_policy": partial(values.choice, choices=("distributed", "packed")),
     **dict.fromkeys(("nvidia_driver_root", "nvidia_dev_root", "container_driver_root"), _path),
-    "nvidia_ctk_path": _path,
+    **dict.fromkeys(("nvidia_ctk_path", "mps_root"), _path),
     **dict.fromkeys(("pass_device_specs", "fail_on_init_error", "imex_required"), boolean),
     **dict.fromkeys(("gdrcopy_enabled", "gds_enabled", "mofed_enabled"), boolean),
 }

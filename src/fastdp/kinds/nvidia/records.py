@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fastdp.inventory.verdicts import Readings
+from fastdp.inventory.unit import Cut
+from fastdp.inventory.verdicts import Finding, Readings
 from fastdp.model import Mount, Node
 from fastdp.nvml.records import Gpu, Slice
 
 CDI_KIND = "fastdp/nvidia"
 STARTING = "NVML does not answer"
 PAUSED = "paused by `fastdp pause`"
+MARKS, BOARD = "mig-v1", "mps-v1"  # In the state directory.
+ENFORCED = "mps"  # The setup of a GPU whose DRA shares go through MPS.
 CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 
 
@@ -25,6 +28,9 @@ class Card(NamedTuple):
     drm_nodes: tuple[str, ...] = ()
     capabilities: Mapping[str, tuple[str, ...]] = {}  # Each slice's two nodes, by its UUID.
     warnings: tuple[str, ...] = ()  # What ails it without taking it out of service.
+    cuts: Mapping[str, tuple[Slice | None, Cut]] = {}
+    """If it is divided on demand: each slice that it could have, and then the whole, by UUID."""
+    why_whole: str = ""  # Why it is not divided on demand, although the settings ask for that.
 
     @property
     def slices(self) -> tuple[Slice, ...]:
@@ -32,12 +38,19 @@ class Card(NamedTuple):
 
     def name(self, piece: Slice | None) -> str:
         node = self.gpu.node
+        if piece and piece.place:
+            return f"{node}-{piece.profile}-{piece.place.start}"
         return f"{node}-gi{piece.gpu_instance}-ci{piece.compute_instance}" if piece else node
 
     def nodes(self, piece: Slice | None) -> tuple[str, ...]:
         if self.gpu.uuid == "tegra":  # JetPack's lists name its nodes, along with its libraries.
             return ()
         return self.gpu.node, *(self.capabilities.get(piece.uuid, ()) if piece else ())
+
+
+def bare(gpu: Gpu) -> str:
+    """The CDI device that has the driver and the GPU's own node, for slices made on demand."""
+    return f"{gpu.uuid}-mig"
 
 
 class Access(NamedTuple):
@@ -62,6 +75,7 @@ class Look(NamedTuple):
     access: Access = Access()
     readings: Mapping[str, Readings] = {}  # By UUID, like `recovery`.
     recovery: Mapping[str, int] = {}  # The action that the driver asks for.
+    mps: Mapping[str, Finding] | None = None  # None if nobody has looked.
     problem: str | None = None  # Why NVML does not work at all.
 
 
@@ -80,6 +94,11 @@ class Member(NamedTuple):
     @property
     def uuid(self) -> str:
         return (self.slice or self.gpu).uuid
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether it is a slice that exists only while a claim has it."""
+        return bool(self.slice and self.slice.place)
 
     @property
     def memory(self) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from fastdp.inventory.unit import Skip
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import CDI_KIND, Access, Member
+from fastdp.kinds.nvidia.records import CDI_KIND, Access, Member, bare
 from fastdp.model import ContainerEdits, Device, Mount, Node
 from fastdp.parsing.names import slug
 from fastdp.settings import Config
@@ -22,6 +22,10 @@ def to_device(
     name = member.uuid if options.device_id_strategy == "uuid" else member.nvml_position
     if reason := _objection(member, name, options):
         return Skip(reason, reserved=True, warn=True)
+    if member.is_on_demand:  # Its claim's spec has the rest.
+        cdi_devices = [f"{CDI_KIND}={bare(member.gpu)}"]
+        own, numa_node = member.card.name(member.slice), member.card.numa_node
+        return Device(own, ids=[member.uuid], cdi_devices=cdi_devices, numa_node=numa_node)
     cdi_name = f"{CDI_KIND}={member.uuid}" if access.has_spec else f"nvidia.com/gpu={name}"
     key = f"{options.cdi_annotation_prefix}nvidia-device-plugin_{slug(resource)}"
     # DRA has no annotations, and passes CDI names itself.
@@ -105,7 +109,7 @@ def _objection(member: Member, name: str, options: Options) -> str | None:
             f"no CDI spec defines nvidia.com/gpu={name}, and fastdp cannot write one, since it "
             "does not find the driver: see --nvidia-driver-root"
         )
-    return access.lacks.get(member.uuid)
+    return access.lacks.get(member.gpu.uuid if member.is_on_demand else member.uuid)
 
 
 def _passes_nodes(options: Options, access: Access, config: Config) -> bool:

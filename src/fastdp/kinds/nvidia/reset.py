@@ -24,7 +24,7 @@ class Resetter:
         others = {each.detail.gpu.address: each.detail.card for each in units}
         group: list[Card] = [others.pop(unit.detail.gpu.address)]
         for card in group:
-            if card.slices:
+            if not all(each.place for each in card.slices):
                 raise Error(f"a reset would destroy the MIG slices of {card.gpu.node}")
             if (card.gpu.capability or _AMPERE) < _AMPERE:
                 group += [others.pop(peer) for peer in set(card.gpu.nvlinks) & others.keys()]

@@ -1,6 +1,8 @@
 """Where NVIDIA's driver is on the node, and where this process finds that."""
 
+import contextlib
 import os
+import re
 from typing import NamedTuple
 
 from fastdp.host import Host, is_the_nodes
@@ -14,7 +16,7 @@ LIBRARY_FOLDERS = (
     *("/usr/lib64", f"/usr/lib/{TRIPLET}", f"/usr/lib/{TRIPLET}/nvidia/current"),
     *("/lib64", f"/lib/{TRIPLET}", "/usr/lib"),
 )
-PROGRAM_FOLDERS = ("/usr/bin", "/bin", "/usr/lib/nvidia/current")
+PROGRAM_FOLDERS = ("/usr/bin", "/bin", "/usr/lib/nvidia/current", "/usr/sbin")
 # The node itself, the GPU Operator's driver container, and GKE's installer.
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 _PLUGINS_MOUNT = "/driver-root"  # NVIDIA's chart mounts the driver's root here.
@@ -101,6 +103,15 @@ def bindings(host: Host) -> Bindings:
             return {each.name: (each.inode(),) for each in entries if ":" in each.name}
     except FileNotFoundError:
         return {}
+
+
+def capability_minors(host: Host, gpu_node: str) -> dict[str, int]:
+    """The minors that grant a GPU's instances, from lines like `gpu0/gi1/ci0/access 13`."""
+    line = rf"^gpu{gpu_node.removeprefix('nvidia')}/(\S+)/access (\d+)$"
+    path = node_file(host, "/proc/driver/nvidia-caps/mig-minors")
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
+        return {name: int(minor) for name, minor in re.findall(line, file.read(), re.MULTILINE)}
+    return {}
 
 
 def is_tegra(host: Host) -> bool:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastdp.parsing.document import Value
 
 MAX_REPLICAS = 50_000  # The IDs of one GPU then still fit in a list for the kubelet.
+MAX_MPS_CLIENTS = 48
 
 _UUID = r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _MAY_NOT_SEE = (
@@ -133,6 +134,10 @@ def objection(member: Member, request: Request, defaults: Defaults) -> Skip | No
     is_named = selector.uuids or selector.indexes or selector.addresses or selector.products
     if is_display(gpu) and not is_named:
         return Skip("it is a DGX's display GPU, and no resource names it")
+    if member.is_on_demand and (strategy != "dynamic" or member.uuid not in member.card.cuts):
+        return Skip("it was made on demand, and goes when its claim ends")
+    if strategy == "dynamic" and member.card.cuts and not member.slice:
+        return None if gpu.uuid in member.card.cuts else Skip("it is offered as MIG slices")
     if strategy == "none":
         return Skip("--mig-strategy is none") if member.slice else None
     if member.slice and strategy == "single" and not member.uniform:
@@ -147,9 +152,20 @@ def objection(member: Member, request: Request, defaults: Defaults) -> Skip | No
     return Skip("it is in MIG mode, and NVML shows no slice", reserved=True, warn=True)
 
 
+def against_mps(member: Member, request: Request) -> str | None:
+    """Why MPS cannot share it, although a sharing entry says to."""
+    if not (request.options.uses_mps and (entry := sharing(member, request))):
+        return None
+    if member.gpu.mig_enabled or not member.gpu.address:
+        return "MPS can share only a discrete GPU that is not in MIG mode"
+    if entry.replicas > 16 and (member.gpu.capability or (7, 0)) < (7, 0):
+        return "before Volta, MPS takes at most 16 replicas"
+    return None
+
+
 def unshared_name(member: Member, request: Request) -> str:
     """The member's resource, unless a sharing entry renames it."""
-    if not member.slice or request.options.mig_strategy != "mixed":
+    if not member.slice or request.options.mig_strategy not in ("mixed", "dynamic"):
         return request.name
     stem = request.name[:-3] if request.name.endswith("/gpu") else f"{request.name}-"
     return f"{stem}mig-{member.slice.profile.replace('+', '.')}"

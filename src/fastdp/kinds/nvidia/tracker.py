@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from functools import cached_property, partial
 from time import monotonic
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING
 from fastdp.health import uevents
 from fastdp.host.devscan import CREATED, DELETED, MISSED, SIGNALS, UEVENTS_LOST
 from fastdp.host.eventloop import EventLoop
+from fastdp.host.files import list_folder
 from fastdp.host.watch import Event, Watcher
 from fastdp.inventory.kind import Reporter
 from fastdp.inventory.snapshot import Snapshot
-from fastdp.inventory.verdicts import Finding, on_reading
+from fastdp.inventory.verdicts import Finding, Moment, Verdicts, on_reading
 from fastdp.kinds.nvidia import health, reply, roots, xids
 from fastdp.kinds.nvidia.options import Options
-from fastdp.kinds.nvidia.records import PAUSED, STARTING, Card, Look
+from fastdp.kinds.nvidia.records import BOARD, PAUSED, STARTING, Card, Look
 from fastdp.kinds.nvidia.units import to_units
 from fastdp.model import Error
 from fastdp.nvml.records import Xid
@@ -31,6 +32,7 @@ from fastdp.settings import Config
 if TYPE_CHECKING:
     from fastdp.kinds.nvidia.access import Spec
     from fastdp.kinds.nvidia.driver import Driver
+    from fastdp.kinds.nvidia.mps.keeper import Keeper
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +55,14 @@ class Tracker(EventLoop):
         self._early: deque[Xid] = deque(maxlen=256)  # Of GPUs that have not been reported yet.
         self._config, self._counted, self._to = config, counted, to
         self._config_name, self._hears_xids = "", "xid" not in config.health.disabled
-        self._problem, self._advice = WarnOnce(log), WarnOnce(log)
+        self._problem, self._advice, self._mps_problem = (WarnOnce(log) for _ in range(3))
         self._look_at, self._looked_at, self._is_called_for = 0.0, -_GAP, False
         work, warning = "a report of NVIDIA's GPUs", "cannot report NVIDIA's GPUs"
         super().__init__(Watcher(uevents=True), WarnOnce(log), work=work, warning=warning)
         self._looking: Call[Look] | None = None
+        self._keeper: Keeper | None = None
+        self._snapshot: Callable[[], Snapshot] = Snapshot
+        self._has_board: bool | None = None  # Whether MPS was in use when we started.
         self._report_at = math.inf
         if self._is_idle():
             self._take(Look())
@@ -66,7 +71,7 @@ class Tracker(EventLoop):
             problem = look.result().problem if look.done() else None
             if options.fail_on_init_error and problem not in (None, STARTING):
                 raise Error(problem)
-        to.follow(self._on_snapshot)
+        self._snapshot = to.follow(self._on_snapshot)
         self._advance()
 
     @cached_property
@@ -84,6 +89,21 @@ class Tracker(EventLoop):
     @property
     def has_driver(self) -> bool:
         return "driver" in vars(self)
+
+    def keeper(self, *, is_needed: bool = False) -> "Keeper | None":
+        """Once MPS has been needed, it stays. Any thread may ask."""
+        is_on = self.options.uses_mps or "mps" in self._config.enforce.means
+        if (is_needed or is_on or self._has_board) and not self._keeper:
+            from fastdp.kinds.nvidia.mps.keeper import Keeper
+
+            self._keeper = self._keeper or Keeper(
+                self._config,
+                lambda: self._snapshot(),
+                lambda: self.options,
+                lambda: self.driver.session.current,
+            )
+            self.look_soon()
+        return self._keeper
 
     def look_soon(self) -> None:
         """From any thread."""
@@ -139,7 +159,7 @@ class Tracker(EventLoop):
         elif event == UEVENTS_LOST:
             LOSSES["uevent_overflows_total"] += 1
             log.warning("the kernel dropped uevents: a PCIe error may have gone unnoticed")
-        elif card or event == MISSED or name.startswith("nvidia"):
+        elif card or event == MISSED or name.startswith("nvidia") or name.endswith(".json"):
             self._is_called_for = True
             if event in (CREATED, MISSED) and self._cards:
                 self._report_at = 0
@@ -172,9 +192,21 @@ class Tracker(EventLoop):
 
     def _start_look(self) -> Call[Look]:
         self._is_called_for, self._look_at = False, monotonic() + _PATIENCE
-        self._looking = Call(partial(self.driver.look, self.options), _PATIENCE)
+        self._looking = Call(partial(self._look, self.driver, self.options), _PATIENCE)
         self._looking.add_done_callback(lambda _: self._watcher.wake())
         return self._looking
+
+    def _look(self, driver: "Driver", options: Options) -> Look:
+        look = driver.look(options)
+        try:
+            if self._has_board is None:
+                folders = (f"{self._config.state_dir}/{BOARD}/{n}" for n in ("wanted", "running"))
+                self._has_board = any(map(list_folder, folders))
+            look = look._replace(mps=keeper.keep()) if (keeper := self.keeper()) else look
+            self._mps_problem.clear()
+        except OSError as error:
+            self._mps_problem.warn(f"cannot keep the MPS control daemons: {error}")
+        return look
 
     def _take(self, look: Look) -> None:
         self._looked_at = monotonic()
@@ -191,9 +223,12 @@ class Tracker(EventLoop):
         self._owners = {name: card for card in look.cards for name in (card.gpu.node, card.devpath)}
         self._lose_on_delete(self._to.lose, {card.gpu.node: uuid for uuid, card in cards.items()})
         # A driver's container mounts a new folder each time that it starts.
-        self._watcher.watch([look.access.local_dev or self._config.host.dev])
-        self.last = look._replace(readings={}, recovery={})
+        news = [self._keeper.board.running_in] if self._keeper else []
+        self._watcher.watch([look.access.local_dev or self._config.host.dev, *news])
+        self.last = look._replace(readings={}, recovery={}, mps=None)
         self._report(look)
+        for uuid in cards if look.mps is not None else ():
+            self._to.amend(uuid, partial(_on_mps, (look.mps or {}).get(uuid)))
         self._cards = cards
         self._judge_xids(look)
 
@@ -238,8 +273,17 @@ class Tracker(EventLoop):
         if (resource := next(ours, None)) and resource.source.options != self.options:
             self.options = resource.source.options
             self.look_soon()
+        if self.keeper():  # What is on offer decides which daemons are wanted.
+            self.look_soon()
         if self.last.cards and (advice := reply.advice(self.options, self.last.access)):
             self._advice.warn(advice)
         if (name := self.options.config_name) != self._config_name:
             self._config_name = name
             log.info("NVIDIA's config is %s", name)
+
+
+def _on_mps(found: Finding | None, old: Verdicts, now: Moment) -> Verdicts:
+    """A control daemon that is back needs no hold-down."""
+    is_same = found and "mps" in old and old["mps"].fault.reason == found.reason
+    kept = {check: verdict for check, verdict in old.items() if check != "mps" or is_same}
+    return on_reading(kept, "mps", found, now, 0)

@@ -33,31 +33,40 @@ def to_units(cards: Sequence[Card], access: Access, host: Host) -> Iterator[Unit
             defect=None if present else f"{gpu.node} is missing from {access.host_dev}",
         )
         parts = *map(Part, filter(None, [gpu.address])), *(Part.of_node(p, host) for p in paths)
+        # On demand, the whole is one more cut: that of every memory slice.
+        places = {n for each, _ in card.cuts.values() if each for n in each.place}
+        cuts = {uuid: cut for uuid, (_, cut) in card.cuts.items()}
         yield Unit(
             key=gpu.uuid,
             name=gpu.node,
             detail=Member(card, None, uniform, access),
             nodes=paths,
             on=tuple(each.uuid for each in card.slices),  # Whoever has it whole has them all.
-            occupies=parts,
-            hardware=hardware,
+            occupies=_pieces(parts, sorted(places)) or parts,
+            hardware=hardware._replace(cut=cuts.get(gpu.uuid)),
         )
-        for each in card.slices:
+        for each in (*card.slices, *(s for s, cut in card.cuts.values() if s and cut.is_latent)):
+            on_demand = f"{hardware.dra_name}-{dns_label(each.profile)}-{each.place.start}"
             yield Unit(
                 key=each.uuid,
                 name=card.name(each),
                 detail=Member(card, each, uniform, access),
                 nodes=tuple(f"/dev/{node}" for node in card.nodes(each)[1:]),
                 on=(gpu.uuid, str(gpu.address)),
-                occupies=tuple(part._replace(piece=each.uuid) for part in parts),
+                occupies=_pieces(parts, each.place or [each.uuid]),
                 hardware=hardware._replace(
                     address=None,
-                    dra_name=dns_label(each.uuid),
+                    dra_name=on_demand if each.place else dns_label(each.uuid),
                     handle=f"{gpu.index_now}:{each.number}",
                     cut_from=gpu.uuid,
+                    cut=cuts.get(each.uuid),
                     links=(),
                 ),
             )
+
+
+def _pieces(parts: Sequence[Part], pieces: Sequence[int | str]) -> tuple[Part, ...]:
+    return tuple(Part(part.name, str(piece)) for part in parts for piece in pieces)
 
 
 def _links(card: Card, cards: Sequence[Card]) -> tuple[tuple[str, int], ...]:
