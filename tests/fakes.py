@@ -290,6 +290,11 @@ class ApiServer:
         return 200, self.objects.pop(path) if method == "DELETE" else self.objects[path]
 
 
+def opaque(kind="GpuConfig", driver="gpu.nvidia.com", requests=None, **fields):
+    parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields}
+    return {"requests": requests, "opaque": {"driver": driver, "parameters": parameters}}
+
+
 def published(api):
     """The devices by name, or None while the pool is incomplete."""
     specs = [each["spec"] for each in api.slices()]

@@ -48,7 +48,7 @@ nvidia:
   config:
   # These are as in NVIDIA's chart, and each overrides the config file. Without hostAccess, MIG and
   # volume-mounts add SYS_ADMIN, which NVIDIA's runtime asks for.
-  migStrategy: ""
+  migStrategy: "" # dynamic, with dra.enabled, makes slices on demand: see docs/mig.md
   deviceListStrategy:
   deviceIDStrategy:
   deviceDiscoveryStrategy:
@@ -59,6 +59,12 @@ nvidia:
   mofedEnabled:
   nvidiaDriverRoot: # another name for driverRoot
   nvidiaDevRoot:
+
+mps:
+  # A second DaemonSet, privileged and with hostPID, runs NVIDIA's MPS control daemons: see
+  # docs/mps.md. It comes when the values use MPS, and then stays until you set this to false.
+  enabled:
+  root: /run/nvidia/mps
 
 cdi:
   enabled: false
@@ -97,6 +103,7 @@ nodeCordons:
 
 admissionPolicy:
   # When the pods have a token, confines each one's writes to its own node. Needs Kubernetes 1.30.
+  # With MIG on demand, it also refuses the claims that would crash the scheduler.
   enabled: true
 
 usage:
@@ -108,7 +115,7 @@ usage:
 privileged: false
 
 enforce:
-  # Any of limit, evict and compute: see docs/enforcing.md.
+  # Any of limit, evict, compute and mps: see docs/enforcing.md.
   # limit makes the mount of the root cgroup writable, and adds get on pods. evict adds hostPID, two
   # capabilities, get on pods, and create on evictions and Events.
   means: []

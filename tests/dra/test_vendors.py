@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from fakes import FIRST, SECOND
+from fakes import FIRST, SECOND, opaque
 from harness import REPO, Queried, released, until
 
 CHART = "--dra", "--dra-driver=gpu.intel.com"  # As the chart passes them.
@@ -150,11 +150,6 @@ def test_only_amds_name_has_the_types_of_amds_driver(node, api, driver):
     ]
 
 
-def opaque(kind="GpuConfig", driver="gpu.nvidia.com", requests=None, **fields):
-    parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields}
-    return {"requests": requests, "opaque": {"driver": driver, "parameters": parameters}}
-
-
 def test_opaque_config_is_honoured_or_refused_by_name(node, api, nvidia):
     name, mps = nvidia.plug().uuid.lower(), {"mpsConfig": {"multiUser": True}, "strategy": "MPS"}
     daemon = Queried(node, "--dra", "--resource=nvidia.com/gpu", *api.flags).daemon
@@ -176,7 +171,21 @@ def test_opaque_config_is_honoured_or_refused_by_name(node, api, nvidia):
     assert not error(opaque())
     assert not error(opaque(sharing=mps), slicing("Default"))
     assert not error(opaque(sharing=mps, driver="a.io"), opaque(sharing=mps, requests=["other"]))
-    assert "GpuConfig's sharing.strategy: MPS" in error(opaque(sharing=mps, requests=["gpu"]))
+    assert "`fastdp mps` does not run" in error(opaque(sharing=mps, requests=["gpu"]))
+    assert "MigDeviceConfig's sharing.strategy: MPS" in error(
+        opaque("MigDeviceConfig", sharing=mps)
+    )
+    for key, value in (
+        ("defaultActiveThreadPercentage", 101),
+        ("defaultActiveThreadPercentage", "50\nquit"),
+        ("defaultPinnedDeviceMemoryLimit", "10Ki"),
+        ("defaultPinnedDeviceMemoryLimit", "1e30"),
+        ("defaultPinnedDeviceMemoryLimit", "lots"),
+        ("defaultPerDevicePinnedMemoryLimit", {"1": "1Gi"}),
+        ("multiUser", "yes"),
+        ("typo", 1),
+    ):
+        assert f"mpsConfig.{key}" in error(opaque(sharing=mps | {"mpsConfig": {key: value}}))
     assert "GpuConfig's sharing.timeSlicingConfig.interval: Long" in error(slicing("Long"))
     assert "does not know the opaque ComputeDomainChannelConfig" in error(
         opaque("ComputeDomainChannelConfig")

@@ -25,6 +25,29 @@ that depends on either starts by moving them. */}}
 {{- if and $asks (not (include "fastdp.nvidia.hostAccess" .)) }}yes{{ end }}
 {{- end }}
 
+{{/* What to search for NVIDIA's settings, with those of a ConfigMap that is not the chart's. */}}
+{{- define "fastdp.nvidia.settings" -}}
+{{- $named := include "fastdp.nvidia.named" . | default "{}" | fromJson }}
+{{- $stored := and $named (not $named.map) (lookup "v1" "ConfigMap" .Release.Namespace $named.name).data }}
+{{- toJson (list .Values.nvidia .Values.args .Values.env $stored) }}
+{{- end }}
+
+{{- define "fastdp.nvidia.isDynamic" -}}
+{{- if regexMatch `(?i)mig[-_]?strategy.{1,14}dynamic` (include "fastdp.nvidia.settings" .) }}yes{{ end }}
+{{- end }}
+
+{{/* Once there, the DaemonSet stays, since pods on earlier terms may still be its clients. */}}
+{{- define "fastdp.nvidia.runsMps" -}}
+{{- $isUsed := or (has "mps" .Values.enforce.means) (regexMatch `(?i)(\b|\\n)mps\W{0,2}\s*:|-enforce.{1,24}mps` (include "fastdp.nvidia.settings" .)) }}
+{{- $exists := lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-mps" .Release.Name) }}
+{{- $chosen := (.Values.mps).enabled }}
+{{- if ternary $chosen (or $isUsed $exists) (kindIs "bool" $chosen) }}yes{{ end }}
+{{- end }}
+
+{{- define "fastdp.nvidia.mpsRoot" -}}
+{{ (.Values.mps).root | default "/run/nvidia/mps" }}
+{{- end }}
+
 {{- define "fastdp.nvidia.driverRoot" -}}
 {{ or .Values.nvidia.driverRoot .Values.nvidia.nvidiaDriverRoot "" }}
 {{- end }}
@@ -54,6 +77,7 @@ that depends on either starts by moving them. */}}
   "GDS_ENABLED" $nvidia.gdsEnabled
   "MOFED_ENABLED" $nvidia.mofedEnabled
   "NVIDIA_DEV_ROOT" $nvidia.nvidiaDevRoot
+  "MPS_ROOT" (and (include "fastdp.nvidia.runsMps" .) (include "fastdp.nvidia.mpsRoot" .))
   "DEFAULT_CONFIG" $named.default
   "FALLBACK_STRATEGIES" $named.fallbackStrategies }}
 {{- range $name, $value := $variables }}

@@ -20,8 +20,16 @@
 {{- fail (printf "nvidia.config.default: the map has no %s" $nvidia.config.default) }}
 {{- end }}
 {{- end }}
-{{- if and (has "limit" .Values.enforce.means) (not .Values.dra.shareMode) }}
-{{- fail "enforce.means: limit needs dra.shareMode" }}
+{{- range list "limit" "mps" }}
+{{- if and (has . $.Values.enforce.means) (not $.Values.dra.shareMode) }}
+{{- fail (printf "enforce.means: %s needs dra.shareMode" .) }}
+{{- end }}
+{{- end }}
+{{- if and (or (has "mps" .Values.enforce.means) (.Values.mps).enabled) (not (or $nvidia.enabled .Values.auto)) }}
+{{- fail "MPS needs nvidia.enabled or auto" }}
+{{- end }}
+{{- if and (eq (toString $nvidia.migStrategy) "dynamic") (not (and .Values.dra.enabled (include "fastdp.nvidia.hostAccess" .))) }}
+{{- fail "nvidia.migStrategy: dynamic needs dra.enabled and nvidia.hostAccess" }}
 {{- end }}
 {{- if and (has "compute" .Values.enforce.means) (not (has "evict" .Values.enforce.means)) }}
 {{- fail "enforce.means: compute needs evict too" }}

@@ -1,4 +1,5 @@
 {{- include "fastdp.nvidia.adopt" . }}
+{{- $counted := list "gpu.nvidia.com" "mig.nvidia.com" }}
 {{- if and .Values.dra.enabled .Values.dra.createClasses }}
 {{- $driver := regexFind `-dra-driver[ =]\S+` (join " " .Values.args) | replace "=" " " | trimPrefix "-dra-driver " | default .Values.dra.driver }}
 {{- $version := "resource.k8s.io/v1" }}
@@ -58,6 +59,9 @@
 {{- else if and (not $selector) $class.extendedResourceName }}
 {{- $selector = printf "device.attributes[%q].resource == %q" $driver $class.extendedResourceName }}
 {{- end }}
+{{- if or (eq $driver "gpu.nvidia.com") (not (hasKey $vendors $driver)) }}
+{{- $counted = append $counted $name }}
+{{- end }}
 ---
 apiVersion: {{ $version }}
 kind: DeviceClass
@@ -76,3 +80,4 @@ spec:
     {{- end }}
 {{- end }}
 {{- end }}
+{{- include "fastdp.nvidia.guard" (list . (uniq $counted)) }}

@@ -63,7 +63,8 @@ spec:
       reason: Forbidden
       expression: >-
         variables.resource != 'resourceslices' || variables.both.all(each,
-        each.spec.?nodeName.orValue('') == variables.node && each.spec.pool.name == variables.node)
+        each.spec.?nodeName.orValue('') == variables.node &&
+        (each.spec.pool.name + '/').startsWith(variables.node + '/'))
     - message: fastdp may write only Events from its own node, about that node or a pod
       reason: Forbidden
       expression: >-

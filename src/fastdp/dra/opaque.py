@@ -1,5 +1,6 @@
 """A claim's opaque config. What fastdp cannot honour fails the claim, and is named."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from fastdp.allocations.claims import Mps
@@ -70,9 +71,12 @@ def _take_mps(settings: Json, devices: Sequence[str]) -> list[Mps]:
     """Leaves in `settings` what it does not know."""
 
     def size(key: str) -> int | None:
-        if (value := settings.pop(key, None)) is not None and quantity(str(value)) < 1 << 20:
-            raise Error(f"GpuConfig's {key}: {value!s:.80} is less than 1Mi")
-        return None if value is None else quantity(str(value))
+        if (value := settings.pop(key, None)) is None:
+            return None
+        with contextlib.suppress(Error, ArithmeticError, ValueError):
+            if 1 << 20 <= (count := quantity(str(value))) <= 1 << 50:
+                return count
+        raise Error(f"GpuConfig's {key}: {value!r:.80} is not a quantity from 1Mi to 1Pi")
 
     del settings["sharing.strategy"]
     percent, multi_user = settings.pop(_PERCENT, None), settings.pop(_MULTI_USER, False)

@@ -151,7 +151,8 @@ def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
         yield "container_share_ratio", labels | _who(pod), pod["share"]
         if pod["memory_limit_bytes"] is not None:
             yield "container_memory_limit_bytes", labels | _who(pod), pod["memory_limit_bytes"]
-        for means in (*MEANS, "mig"):
+        # Most nodes have no use for a series about MPS or MIG.
+        for means in dict.fromkeys([*(m for m in MEANS if m != "mps"), *pod["enforced_by"]]):
             is_enforced = means in pod["enforced_by"]
             yield "container_share_enforced", {**labels, **_who(pod), "by": means}, is_enforced
 

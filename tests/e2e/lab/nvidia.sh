@@ -3,7 +3,7 @@
 # FOLDER/bookworm and FOLDER/trixie. Nothing is installed, and none of it has a kernel module.
 set -euo pipefail
 folder=$(realpath -m "${1:?usage: nvidia.sh FOLDER}")
-[[ ! -d $folder ]] || exit 0
+[[ ! -x $folder/bookworm/usr/bin/nvidia-cuda-mps-control ]] || exit 0
 
 apt=$folder.new
 rm -rf "$apt" && mkdir -p "$apt/lists/partial" "$apt/roots"
@@ -20,4 +20,4 @@ for package in {libnvidia-ml1,libcuda1,nvidia-smi,nvidia-cuda-mps}/bookworm libn
   apt-get "${options[@]}" download "$package"
   dpkg-deb -x ./*.deb "roots/${package#*/}" && rm ./*.deb
 done
-mv roots "$folder" && rm -rf "$apt"
+rm -rf "$folder" && mv roots "$folder" && rm -rf "$apt"
