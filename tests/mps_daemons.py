@@ -24,10 +24,9 @@ def ask(pipe, *commands):
 
 
 def limits(pipe, gpus=1):
-    """It shows whole gibibytes, rounded down."""
+    """It shows whole gibibytes, rounded down, and nothing for a size that is not set."""
     sizes = (f"get_default_device_pinned_mem_limit {index}" for index in range(gpus))
-    answers = ask(pipe, "get_default_active_thread_percentage", *sizes)
-    return answers and [None if each.startswith("No default") else each for each in answers]
+    return ask(pipe, "get_default_active_thread_percentage", *sizes)
 
 
 def process(pipe):

@@ -129,10 +129,12 @@ def test_flags_that_count_get_no_warning():
 
 
 def test_nvidias_keys_that_fastdp_does_not_use(node):
-    (file := node.touch("/n.yaml")).write_text("flags:\n  mpsRoot: /run\n  migStrategy: single")
+    (file := node.touch("/n.yaml")).write_text(
+        "flags:\n  useNodeFeatureAPI: true\n  migStrategy: single"
+    )
     flags = "--resource=nvidia.com/gpu", "--config-file", file, "--mig-strategy=mixed"
     said = run("check", *flags).stderr
-    assert "n.yaml:2: 'mpsRoot' has no effect" in said
+    assert "n.yaml:2: 'useNodeFeatureAPI' has no effect" in said
     assert "MIG_STRATEGY overrides" in said
 
 

@@ -17,6 +17,7 @@ from harness import FASTDP, I915, REPO, Process, until
 from rendering import CHART, helm
 
 DAEMONSET = ("-n", "kube-system", "daemonset/fastdp")
+NAME = "app.kubernetes.io/name"
 CHECKPOINT = Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
 
 
@@ -82,7 +83,7 @@ class Cluster:
         return news and "is listening" in news[-1]
 
     def plugin_pods(self):
-        return self.get("-n", "kube-system", "pods")["items"]
+        return self.get("-n", "kube-system", "pods", "-l", f"{NAME}!=fastdp-mps")["items"]
 
     def plugin_log(self, *arguments):
         return self.kubectl("logs", *DAEMONSET, *arguments)

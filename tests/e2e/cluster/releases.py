@@ -1,5 +1,6 @@
-"""Run on Kubernetes 1.32 to 1.34, with none of the optional feature gates."""
+"""Run on Kubernetes 1.32 to 1.34, with no optional feature gate but, on 1.33, that for counters."""
 
+import os
 import subprocess
 
 import pytest
@@ -60,3 +61,17 @@ def test_eviction_says_that_it_lacks_its_gate(cluster):
     cluster.install(dra={"enabled": True, "evict": True})
     cluster.until(lambda: cluster.events("EvictionUnavailable"))
     assert "--dra-evict can evict no pod" in cluster.in_plugin("fastdp", "status")
+
+
+def test_mig_on_demand_needs_its_gate(cluster, install_driver):
+    driver = install_driver("/run/nvidia/driver")
+    gpu = driver.plug()
+    driver.show_capabilities()
+    cluster.install(nvidia={"enabled": True, "migStrategy": "dynamic"}, dra={"enabled": True})
+    if "DRAPartitionableDevices" in os.environ["LAB_GATES"]:
+        create(cluster, "mig")
+        running(cluster, "mig")
+        assert driver.instances(gpu).keys() == {("1g.20gb", 6)}
+    else:
+        assert cluster.until(lambda: published(cluster)) == [gpu.uuid.lower()]
+        assert "no DRAPartitionableDevices" in cluster.in_plugin("fastdp", "status")

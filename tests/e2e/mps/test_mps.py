@@ -241,7 +241,7 @@ def test_a_claims_share_becomes_its_limits(mig, node, api, driver, tend):
         ["15", "0=16311M"],
     ]
     (pipe,) = {each.mounts[PIPE] for each in got}
-    assert (limits(pipe), driver.mode(gpu, "compute")) == (["100.0", None], EXCLUSIVE)
+    assert (limits(pipe), driver.mode(gpu, "compute")) == (["100.0"], EXCLUSIVE)
     whole = claim(api, "whole", other, millicores="1k")
     assert PIPE not in mig.container(whole).mounts
     mig.unprepare(whole)

@@ -153,8 +153,8 @@ def test_edits_apply_live(node, gpus):
         node.kubelet.allocate(GPU, ids[:2])
     slicing(node, 2, "[0]")
     node.kubelet.wait_for(GPU, healthy(*replicas(gpus[0], 2), gpus[1].uuid))
-    node.configure("sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}")
-    daemon.wait_for_log("config.yaml:1: fastdp does not support sharing.mps; keeping the last")
+    node.configure("sharing: {mps: {resources: [{name: gpu, replicas: 49}]}}")
+    daemon.wait_for_log("49: more than the limit of 48 replicas; keeping the last")
     assert node.kubelet.allocate(GPU, ids[1:2]).env == {VISIBLE: gpus[0].uuid}
 
 
