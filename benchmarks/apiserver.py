@@ -52,6 +52,7 @@ class RealApiServer:
                 *("--token-auth-file", tokens, "--authorization-mode=RBAC"),
                 *("--service-account-key-file", key, "--service-account-signing-key-file", key),
                 "--service-account-issuer=https://kubernetes.default.svc",
+                "--feature-gates=DRAPartitionableDevices=true",
                 "--service-cluster-ip-range=10.96.0.0/24",
             ]
         )
@@ -84,12 +85,12 @@ class RealApiServer:
         assert response.status < 300, data
         return data
 
-    def allocate(self, name, device):
+    def allocate(self, name, device, driver="gpu.intel.com", pool="n1"):
         """Plays the scheduler."""
         request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.intel.com"}}
         wanted = {"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}
         claim = json.loads(self.call("POST", CLAIMS, wanted))
-        result = {"request": "gpu", "driver": "gpu.intel.com", "pool": "n1", "device": device}
+        result = {"request": "gpu", "driver": driver, "pool": pool, "device": device}
         claim["status"] = {
             "allocation": {"devices": {"results": [result]}},
             "reservedFor": [{"resource": "pods", "name": name, "uid": f"{name}-uid"}],

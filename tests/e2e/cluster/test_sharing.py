@@ -49,7 +49,7 @@ def test_slices_and_a_whole_gpu_take_turns(cluster, driver):
     status = json.loads(cluster.in_plugin("fastdp", "status", "--json"))
     assert [pod["enforced_by"] for d in status["devices"] for pod in d["pods"]] == [["mig"]] * 7
 
-    # On 1.34, this way to ask for memory, and a count above a slice's length, need the padding.
+    # On 1.34, this way to ask for memory needs the padding. Only one slice can have the engines.
     memory = {"capacity": {"requests": {"memory": "30Gi"}}}
     create_pod(cluster, "three", requests=[request("gpu", "true", "mig.nvidia.com", **memory)])
     create_pod(cluster, "four", requests=sliced("4g.40gb"))
