@@ -228,7 +228,7 @@ def client_limits(got):
 
 def test_a_claims_share_becomes_its_limits(mig, node, api, driver, tend):
     gpu, other, tender = driver.plug(), driver.plug(), tend()
-    mig.start(*SHARES)
+    mig.start(*SHARES, "--enforce=limit")  # That is for other vendors' GPUs.
     claims = [
         claim(api, "both", gpu, millicores="300", memory="3Gi"),
         claim(api, "compute", gpu, millicores="250", memory="0"),
