@@ -125,13 +125,14 @@ class Limiter:
         cgroups, statuses = self._cgroups.pods() if regions else {}, result.statuses
         self._held = {key: held for key, held in self._held.items() if key[0] in cgroups}
         self._inherited = {p: self._inherited[p] for p in self._inherited.keys() & cgroups.values()}
-        # Only a device that is offered as one can be shared. One with a setup has limits by that.
-        items = [
-            i for i in snapshot.placement.items if i.unit.hardware.dra_name and not i.terms.setup
-        ]
+        # Only a device that is offered as one can be shared.
+        items = [item for item in snapshot.placement.items if item.unit.hardware.dra_name]
         divided = {key for item in items for key in item.unit.on}
         for item in items:
             allocations = snapshot.allocations.get(item.unit.key, ())
+            if item.terms.setup:  # Its kind sets the limits.
+                statuses |= {tenant: Status() for _, tenant in _by_pod(allocations, only)}
+                continue
             unsure = [s for a in allocations if (s := a.holder.share) and s.uid in stale]
             own = regions.get(item.unit.address or "", {})
             if obstacle := _obstacle(item.unit, divided, own):

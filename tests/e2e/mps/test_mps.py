@@ -215,7 +215,8 @@ def test_a_driver_without_the_program_says_so(node, driver, tend):
 def claim(api, claim_name, *gpus, config=None, **consumed):
     share = {"shareID": claim_name, "consumedCapacity": consumed} if consumed else {}
     made = api.allocate(claim_name, *map(name, gpus), driver=DRIVER, **share)
-    allocation = api.objects[f"namespaces/team/resourceclaims/{claim_name}"]["status"]["allocation"]
+    status = api.objects[f"namespaces/team/resourceclaims/{claim_name}"]["status"]
+    allocation, status["reservedFor"][0]["uid"] = status["allocation"], f"pod-{claim_name}"
     if config is not None:
         allocation["devices"]["config"] = [opaque(sharing={"strategy": "MPS", "mpsConfig": config})]
     return made
@@ -247,7 +248,7 @@ def test_a_claims_share_becomes_its_limits(mig, node, api, driver, tend):
     mig.unprepare(whole)
     spread = claim(api, "spread", gpu, other, millicores="100")
     assert "must be of one GPU" in mig.plugin.prepare(spread)[spread.uid].error
-    node.kubelet.run_claim("pod", claims[0], DRIVER)
+    node.kubelet.run_claim("both", claims[0], DRIVER)
     note = "each process may use 30% of the threads and 3072 MiB"
     until(lambda: enforced(node) == [(["mps"], [note])])
 
@@ -261,7 +262,7 @@ def test_a_claims_share_becomes_its_limits(mig, node, api, driver, tend):
 
     mig.unprepare(*claims[1:])
     assert limits(pipe)
-    node.kubelet.end("pod")
+    node.kubelet.end("both")
     mig.container(claim(api, "next", gpu, millicores="1k"))
     assert (limits(pipe), driver.mode(gpu, "compute")) == (None, 0)
 
