@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from harness import FASTDP, REPO, until
+from healing import OWNED
+from mig_node import DRIVER, DYNAMIC, name
 from nvidia_node import GPU, only
 
 
@@ -117,3 +119,24 @@ def test_a_refused_reset_by_hand_leaves_a_healthy_gpu_and_a_pause_alone(ward, nv
     assert ward.cli("resume").returncode == 0
     only(ward, gpu)
     assert ward.story(gpu) == ["RepairRequested", "RepairStarted", "RepairFailed"]
+
+
+def test_the_xid_of_a_slice_on_demand_evicts_its_pod_alone(ward, nvidia, smi, start):
+    gpu, uids = nvidia.plug(), {}
+    nvidia.plug(), nvidia.show_capabilities()
+    daemon = start("--dra", DYNAMIC)
+    for pod, start_at in ("ill", 0), ("well", 4):
+        device, pool = name(gpu, "3g.40gb", start_at), f"n1/{name(gpu)}"
+        claim = ward.api.allocate(pod, device, driver=DRIVER, pool=pool)
+        uids[pod] = ward.kubelet.run_claim(pod, claim, DRIVER).uid
+        ward.api.add_pod(pod, uids[pod], **OWNED)
+        daemon.wait_for_log(f"offering nvidia1-3g.40gb-{start_at}")
+    nvidia.xid(gpu, 48, gi=1)
+    until(lambda: ward.api.evicted)
+    ward.end("ill")
+    daemon.wait_for_log("in a slice that has gone")
+    ward.waits(gpu, "is held by team/well")
+    ward.end("well")
+    smi.expect_query(gpu, "Disabled"), smi.expect(f"-i {gpu.uuid} -r")
+    ward.reaches(gpu, "DeviceRepaired")
+    assert ward.api.evicted == [uids["ill"]]

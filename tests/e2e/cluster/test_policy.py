@@ -95,7 +95,9 @@ def test_the_token_writes_only_to_its_own_node(cluster, other_node):
 
     assert refusal("POST", SLICES, slice_of(NODE, NODE)) == ""
     assert "own node's ResourceSlices" in refusal("POST", SLICES, slice_of(OTHER, OTHER))
-    assert "own node's ResourceSlices" in refusal("POST", SLICES, slice_of(NODE, OTHER))
+    assert refusal("POST", SLICES, slice_of(NODE, f"{NODE}/gpu")) == ""
+    for pool in OTHER, f"{NODE}2/gpu":
+        assert "own node's ResourceSlices" in refusal("POST", SLICES, slice_of(NODE, pool))
     cluster.kubectl("create", "-f-", manifest=slice_of(OTHER, OTHER))
     theirs = cluster.get("resourceslice", "slice")
     assert "own node's ResourceSlices" in refusal("PUT", f"{SLICES}/slice", theirs)

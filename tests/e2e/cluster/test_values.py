@@ -58,6 +58,9 @@ def test_lint():
         ({"args": ["--heal=evict"]}, r"heal\.means instead"),
         ({"heal": {"dryRun": True}}, r"needs heal\.means"),
         ({"heal": {"means": ["evict"]}, "dra": ON | {"evict": True}}, "takes the place"),
+        ({"enforce": {"means": ["mps"]}, "nvidia": ON}, r"mps needs dra\.shareMode"),
+        ({"mps": ON}, r"MPS needs nvidia\.enabled"),
+        ({"nvidia": ON | {"migStrategy": "dynamic"}}, r"dynamic needs dra\.enabled"),
         ({"args": ["--usage"]}, r"usage\.enabled instead"),
         ({"env": [{"name": "FASTDP_STATE_DIR", "value": "/x"}]}, "stateDir instead"),
         ({"dra": ON | {"classes": {"a.amd.com": "device.capacity['gpu.intel.com']"}}}, "reads"),
@@ -269,3 +272,30 @@ def test_the_lock_file_names_no_host():
 def test_a_variable_named_like_a_key_adds_no_token():
     entry = {"name": "a.b/c", "drm": {}, "extra": {"env": {"A": "}", "NODE_SELECTOR": "x"}}}
     assert "ClusterRole" not in render(config={"resources": [entry]})
+
+
+MPS = {"sharing": {"mps": {"resources": []}}}
+
+
+@pytest.mark.parametrize(
+    ("values", "runs"),
+    [
+        ({"nvidia": ON | {"config": "# No dumps: here"}}, False),
+        ({"nvidia": ON | {"config": {"map": {"a": MPS}}}}, True),
+        ({"config": {"map": {"a": yaml.safe_dump(MPS)}}}, True),
+        ({"nvidia": ON | {"config": yaml.safe_dump(MPS)}, "mps": {"enabled": False}}, False),
+        ({"auto": True, "dra": ON | {"shareMode": True}, "enforce": {"means": ["mps"]}}, True),
+    ],
+)
+def test_the_mps_daemons_come_with_the_values_that_need_them(values, runs):
+    names = [
+        each["metadata"]["name"] for each in render_all(**values) if each["kind"] == "DaemonSet"
+    ]
+    assert names == ["fastdp", *["fastdp-mps"] * runs]
+
+
+@pytest.mark.parametrize(("release", "guards"), [("1.35.2", True), ("1.36.2", False)])
+def test_the_scheduler_is_guarded_until_its_fix(release, guards):
+    nvidia = ON | {"config": "flags:\n  migStrategy: dynamic"}
+    objects = render_all(f"--kube-version={release}", nvidia=nvidia, dra=ON)
+    assert any(each["metadata"]["name"].endswith(".claims") for each in objects) == guards

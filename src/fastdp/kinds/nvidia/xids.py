@@ -16,6 +16,7 @@ from fastdp.parsing import values
 
 _ALL_INSTANCES = 0xFFFFFFFF
 _ASKED = " (the driver wanted a reset)"
+_CONFINED = " (in a slice that has gone)"  # The work of the GPU's other slices can go on.
 
 
 class Filter:
@@ -40,7 +41,8 @@ class Filter:
         if not (numbers := _numbers(fault)):
             return fault
         kept = [number for number in numbers if self.counts(number)]
-        return _fault(kept, fault.since, was_asked=_ASKED in fault.reason) if kept else None
+        notes = "".join(each for each in (_CONFINED, _ASKED) if each in fault.reason)
+        return _fault(kept, fault.since, notes) if kept else None
 
 
 def _listed(variable: str) -> frozenset[int] | None:
@@ -67,9 +69,13 @@ def affected(xid: Xid, slices: Sequence[Slice]) -> list[str]:
     ] or [xid.uuid]
 
 
-def on_xids(numbers: Sequence[int], old: Verdicts, now: Moment) -> Verdicts:
+def on_xids(
+    numbers: Sequence[int], old: Verdicts, now: Moment, *, confined: bool = False
+) -> Verdicts:
     held = old["xid"].fault if "xid" in old else None
-    fault = _fault([*(_numbers(held) if held else ()), *numbers], held.since if held else now.unix)
+    notes = _CONFINED * (confined and (not held or _CONFINED in held.reason))
+    every = [*(_numbers(held) if held else ()), *numbers]
+    fault = _fault(every, held.since if held else now.unix, notes)
     return {**old, "xid": Verdict(fault, announced=True)}
 
 
@@ -95,7 +101,7 @@ def pass_to_gpu(to: Reporter, piece: str, gpu: str) -> None:
 
     to.amend(piece, read)
     if numbers:  # The GPU gets them first, so that no list shows both as healthy.
-        to.amend(gpu, lambda old, now: on_xids(numbers, old, now))
+        to.amend(gpu, lambda old, now: on_xids(numbers, old, now, confined=True))
         to.amend(piece, lambda old, _: _without_xid(old))
 
 
@@ -107,14 +113,14 @@ def _numbers(fault: Fault) -> list[int]:
     return [int(number) for number in re.findall(r"\bXID (\d{1,20}):", fault.reason)]
 
 
-def _fault(numbers: Sequence[int], since: float, *, was_asked: bool = False) -> Fault:
+def _fault(numbers: Sequence[int], since: float, notes: str) -> Fault:
     meanings = {n: MEANINGS.get(n, "an error that the kernel log explains") for n in numbers}
     reason = "; ".join(f"XID {number}: {meaning}" for number, meaning in meanings.items())
     cures = (action for n in numbers if (action := ACTIONS.get(n, "")) in CURES)
     return Fault(
         "xid",
-        reason + _ASKED * was_asked,
+        reason + notes,
         since,
         cure=max(cures, key=CURES.index, default="reset"),
-        loses_work=any(map(loses_work, numbers)),
+        loses_work=_CONFINED not in notes and any(map(loses_work, numbers)),
     )
