@@ -233,15 +233,17 @@ nvmlReturn_t nvmlGpuInstanceDestroy(nvmlGpuInstance_t handle)
 	return change(line, "");
 }
 
-/* Only the profile that has all of the GPU instance is known here. Its ID is its number of sevenths. */
+/* Only the profiles that have all of the GPU instance are known here. The ID of each is its number of
+ * multiprocessors. 1g.20gb has two, and the first is that of 1g.10gb. */
 nvmlReturn_t nvmlGpuInstanceGetComputeInstanceProfileInfo(nvmlGpuInstance_t handle, unsigned index, unsigned engines,
 							  nvmlComputeInstanceProfileInfo_t *to)
 {
 	LOOK_AT(handle);
-	unsigned sevenths = atoi(it.profile->name);
-	*to = (nvmlComputeInstanceProfileInfo_t){.id = sevenths, .sliceCount = sevenths, .instanceCount = 1};
-	return index == (sevenths == 7 ? NVML_COMPUTE_INSTANCE_PROFILE_7_SLICE : sevenths - 1) ? NVML_SUCCESS
-											       : NVML_ERROR_NOT_SUPPORTED;
+	unsigned sevenths = atoi(it.profile->name), id = index ? it.profile->multiprocessors : 16;
+	*to = (nvmlComputeInstanceProfileInfo_t){.id = id, .sliceCount = sevenths, .multiprocessorCount = id};
+	int is_usual = index == (sevenths == 7 ? NVML_COMPUTE_INSTANCE_PROFILE_7_SLICE : sevenths - 1);
+	int is_second = it.profile->id == 15 && index == NVML_COMPUTE_INSTANCE_PROFILE_1_SLICE_REV1;
+	return is_usual || is_second ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 nvmlReturn_t nvmlGpuInstanceCreateComputeInstance(nvmlGpuInstance_t handle, unsigned id, nvmlComputeInstance_t *to)
@@ -250,13 +252,11 @@ nvmlReturn_t nvmlGpuInstanceCreateComputeInstance(nvmlGpuInstance_t handle, unsi
 	struct timeval time;
 	LOCK();
 	LOOK_AT(handle);
-	if (id != (unsigned)atoi(it.profile->name))
-		return NVML_ERROR_INVALID_ARGUMENT;
 	if (names("slice", &it, line))
 		return NVML_ERROR_INSUFFICIENT_RESOURCES;
 	gettimeofday(&time, NULL); /* Sources differ on whether a UUID comes back, so here none does. */
-	sprintf(line, "slice %s MIG-%08lx-dddd-dddd-dddd-%012lx %u 0 %u %s\n", it.gpu->uuid, time.tv_sec,
-		time.tv_usec, it.id, it.profile->mib, it.profile->name);
+	sprintf(line, "slice %s MIG-%08lx-dddd-dddd-dddd-%012lx %u 0 %u %s %u\n", it.gpu->uuid, time.tv_sec,
+		time.tv_usec, it.id, it.profile->mib, it.profile->name, id);
 	*to = (nvmlComputeInstance_t)handle;
 	return change(NULL, line);
 }
@@ -266,13 +266,6 @@ nvmlReturn_t nvmlGpuInstanceGetComputeInstances(nvmlGpuInstance_t handle, unsign
 	LOOK_AT(handle);
 	*to = (nvmlComputeInstance_t)handle;
 	*n = names("slice", &it, (char[96]){0});
-	return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlComputeInstanceGetInfo_v2(nvmlComputeInstance_t handle, nvmlComputeInstanceInfo_t *to)
-{
-	LOOK_AT(handle);
-	*to = (nvmlComputeInstanceInfo_t){it.gpu, (nvmlGpuInstance_t)handle, 0, atoi(it.profile->name)};
 	return NVML_SUCCESS;
 }
 

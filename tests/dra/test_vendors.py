@@ -150,6 +150,14 @@ def test_only_amds_name_has_the_types_of_amds_driver(node, api, driver):
     ]
 
 
+def test_mps_is_refused_for_another_vendors_gpu(node, api):
+    node.tree.plug()
+    driver, claim = node.driver_of(node.start("--dra", *api.flags)), api.allocate("c", FIRST)
+    allocation = api.objects["namespaces/team/resourceclaims/c"]["status"]["allocation"]
+    allocation["devices"]["config"] = [opaque(driver="gpu.intel.com", sharing={"strategy": "MPS"})]
+    assert "MPS needs an NVIDIA GPU" in driver.prepare(claim)[claim.uid].error
+
+
 def test_opaque_config_is_honoured_or_refused_by_name(node, api, nvidia):
     name, mps = nvidia.plug().uuid.lower(), {"mpsConfig": {"multiUser": True}, "strategy": "MPS"}
     daemon = Queried(node, "--dra", "--resource=nvidia.com/gpu", *api.flags).daemon

@@ -4,11 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fastdp.allocations.gate import Refused
 from fastdp.allocations.replay import uses_spec
-from fastdp.allocations.setup import SetsUp
+from fastdp.allocations.setup import SetsUp, patiently
 from fastdp.inventory.capabilities import AddsEdits, KeepsFiles, MakesFiles
 from fastdp.inventory.kind import Item
 from fastdp.inventory.placement import Placement, Skipped
@@ -67,7 +68,7 @@ class Editor:
                 if entries and isinstance(kind := entries[0].kind, MakesFiles):
                     kind.make_files(first.terms.resource, [each.unit for each in entries])
                 if entries and isinstance(kind := entries[0].kind, SetsUp):
-                    kind.before_start(held)
+                    patiently(partial(kind.before_start, held))
             except (Error, OSError) as error:
                 raise Refused("other", str(error)) from None
         self.pre_start(placement.in_order([each for each in entries if isinstance(each, Item)]))
@@ -82,7 +83,11 @@ class Editor:
 
     def set_up(self, claim: "Claim") -> dict[int, ContainerEdits]:
         """See `SetsUp`, as for the next."""
-        return {at: each for kind in self._setters() for at, each in kind.set_up(claim).items()}
+        edits = {at: each for kind in self._setters() for at, each in kind.set_up(claim).items()}
+        for index, each in enumerate(claim.devices):
+            if each.mps and not (each.admin or index in edits):
+                raise Error(f"request {each.request}: MPS needs an NVIDIA GPU")
+        return edits
 
     def tear_down(self) -> None:
         for kind in self._setters():

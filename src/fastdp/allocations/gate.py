@@ -166,9 +166,11 @@ def _check(asker: Holder, name: str, item: Item, snapshot: Snapshot) -> None:
 
 
 def _overlapping(name: str, item: Item, snapshot: Snapshot) -> list[Allocation]:
-    if item.unit.hardware.cut:
+    hardware, held = item.unit.hardware, snapshot.allocations
+    if hardware.cut:
         return [each for each in snapshot.every_allocation() if each.terms.parts & item.terms.parts]
-    return [each for each in snapshot.allocations.get(item.unit.key, ()) if name in each.ids]
+    same = [each for each in held.get(item.unit.key, ()) if name in each.ids]
+    return [*same, *held.get(hardware.cut_from or "", ())]
 
 
 def _rival(share: Share, other: Allocation) -> Share | None:

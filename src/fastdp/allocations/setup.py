@@ -1,16 +1,25 @@
 """The capability of a kind whose hardware must be set up for its holders."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from fastdp.allocations.shares import Status
 from fastdp.inventory.placement import Placement
 from fastdp.inventory.terms import Allocation
-from fastdp.model import ContainerEdits
+from fastdp.model import ContainerEdits, Error
 
 if TYPE_CHECKING:
     from fastdp.allocations.claims import Claim
+
+T = TypeVar("T")
+
+_PATIENCE, _POLL = 20.0, 0.02  # Seconds. The kubelet allows 30 before a start, and 45 for Prepare.
+
+
+class NotYet(Error):
+    """The setup is under way, so ask again soon."""
 
 
 class SetsUp(ABC):
@@ -22,7 +31,7 @@ class SetsUp(ABC):
 
     @abstractmethod
     def set_up(self, claim: "Claim") -> Mapping[int, ContainerEdits]:
-        """Returns what more the claim's devices need, by index. Raises Error.
+        """Returns what more the claim's devices need, by index. Raises Error or NotYet.
 
         It is called again and again, and is quick if all is as it should be.
         """
@@ -33,11 +42,23 @@ class SetsUp(ABC):
 
     @abstractmethod
     def before_start(self, held: Sequence[Allocation]) -> None:
-        """Soon raises Error unless a container of the device plugin API may start with these."""
+        """Raises as `set_up` does unless a container of the device plugin API may start."""
 
     @abstractmethod
     def enforcement(self, held: Sequence[Allocation]) -> Status:
         """How its hardware keeps one container within these, which are of one device."""
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Tries again after NotYet. No lock is held meanwhile, so other pods are not held up."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return work()
+        except NotYet:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_POLL)
 
 
 def in_hardware(held: Sequence[Allocation], placement: Placement) -> Status:

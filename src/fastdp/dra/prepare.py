@@ -14,6 +14,7 @@ from typing import Protocol
 from fastdp.allocations.claims import Allotment, Claim
 from fastdp.allocations.gate import Grant, Refused
 from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.setup import NotYet, patiently
 from fastdp.allocations.shares import Limits
 from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
@@ -69,8 +70,14 @@ class Preparer:
         self, uid: str, namespace: str, name: str, call: Call
     ) -> tuple[Claim, list[list[str]]]:
         """Returns the claim, and the CDI names of each of its devices."""
-        aliased = self._revisit(uid)
-        claim = self._prepare(uid, namespace, name, call)
+        aliased, is_new = self._revisit(uid), not self._store.get(uid)
+        try:
+            claim = patiently(partial(self._prepare, uid, namespace, name, call))
+        except Error:
+            with self._locked():
+                if is_new and self._store.get(uid) and not self.specs.exists(uid):
+                    self._delete(uid)  # Its setup failed after a wait.
+            raise
         if self._limits:
             self._limits.confirm(uid, {pod for pod, _ in claim.pods})
             if not self.specs.exists(uid):  # It was barred until now.
@@ -133,7 +140,7 @@ class Preparer:
             return claim
 
     def _prepare_new(self, claim: Claim, call: Call) -> Claim | None:
-        """None if another call has prepared it meanwhile."""
+        """None if another call has prepared it meanwhile, or if its setup is under way."""
         with self._locked(), contextlib.ExitStack() as grants:
             if self._store.get(claim.uid):
                 return None
@@ -151,8 +158,11 @@ class Preparer:
                 d._replace(cdi_devices=tuple(i.device.cdi_devices), terms=i.terms) for d, i in pairs
             )
             claim = claim._replace(devices=tuple(devices))
+            is_ready = True
             try:
                 self._write_specs(claim, is_stored=False)
+            except NotYet:
+                is_ready = False
             except (Error, OSError):
                 self._store.delete(claim.uid)
                 self._state.editor.tear_down()
@@ -160,7 +170,7 @@ class Preparer:
             self._claims.refresh()
         for resource in {item.resource.name for item in items}:
             self._state.counters.count(resource, "allocation")
-        return claim
+        return claim if is_ready else None
 
     def _admit(self, claim: Claim, wanted: Allotment) -> Grant:
         is_here = wanted.pool.partition("/")[0] == self._node

@@ -13,8 +13,6 @@ from fastdp.nvml.calls import ABSENT, Handle, optional
 from fastdp.nvml.records import Engines, Failure, Gpu, Instance, Layout, Profile
 
 _MOST = 32  # Instances or placements of one profile. No GPU has more than eight.
-# The index of the compute profile for each number of sevenths.
-_COMPUTE = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4, 8: 5, 6: 6}
 
 
 class Divider:
@@ -30,44 +28,14 @@ class Divider:
             self._profiles = self._profiles or {each.id: each for each in self._read_profiles()}
             getattr(self, method)(*arguments)
             is_enabled = self._is_enabled()
-            instances = tuple(map(self._describe, self._instances() if is_enabled else ()))
+            instances = tuple(self._instances() if is_enabled else ())
             node = probe.node_of(self._handle)
             return Layout(node, is_enabled, tuple(self._profiles.values()), instances)
 
     def look(self) -> None:
         """Changes nothing."""
 
-    def make(self, profile: int, start: int) -> None:
-        self._switch(True)
-        place = next(each for each in self._profiles[profile].places if each.start == start)
-        placement = nvml.c_nvmlGpuInstancePlacement_t(start, len(place))
-        made = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(
-            self._handle, profile, byref(placement)
-        )
-        whole = _compute_profile(made, _COMPUTE[self._profiles[profile].sevenths])
-        nvml.nvmlGpuInstanceCreateComputeInstance(made, whole.id)
-
-    def destroy(self, profile: int, start: int) -> None:
-        """Undoes as much of `make` as was done."""
-        for each in self._instances() if self._is_enabled() else ():
-            info = nvml.nvmlGpuInstanceGetInfo(each)
-            if (info.profileId, info.placement.start) == (profile, start):
-                for index in range(nvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT):
-                    for compute in _compute_instances(each, index):
-                        nvml.nvmlComputeInstanceDestroy(compute)
-                nvml.nvmlGpuInstanceDestroy(each)
-        if self._gpu.switches_freely:
-            self.make_whole()
-
-    def make_whole(self) -> None:
-        """Does nothing while the GPU has an instance."""
-        if self._is_enabled() and not self._instances():
-            self._switch(False)
-
-    def _is_enabled(self) -> bool:
-        return bool(nvml.nvmlDeviceGetMigMode(self._handle)[0])
-
-    def _switch(self, on: bool) -> None:
+    def switch(self, on: bool) -> None:
         if self._is_enabled() == on:
             return
         if not self._gpu.switches_freely:
@@ -77,15 +45,37 @@ class Divider:
             nvml.nvmlDeviceSetMigMode(self._handle, int(not on))
             raise Failure(f"its MIG mode does not change: {nvml.NVMLError(status)}")
 
-    def _instances(self) -> list[Handle]:
-        of = partial(_list, nvml.c_nvmlGpuInstance_t, nvml.nvmlDeviceGetGpuInstances, self._handle)
-        return [each for profile in self._profiles for each in of(profile)]
+    def make(self, profile: int, start: int) -> None:
+        place = next(each for each in self._profiles[profile].places if each.start == start)
+        at = byref(nvml.c_nvmlGpuInstancePlacement_t(start, len(place)))
+        made = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(self._handle, profile, at)
+        # A profile such as 1g.20gb has two ways to fill it, and one leaves multiprocessors unused.
+        best = max(_compute_profiles(made), key=lambda p: (p.sliceCount, p.multiprocessorCount))
+        nvml.nvmlGpuInstanceCreateComputeInstance(made, best.id)
 
-    def _describe(self, handle: Handle) -> Instance:
-        info = nvml.nvmlGpuInstanceGetInfo(handle)
-        whole = _compute_instances(handle, _COMPUTE[self._profiles[info.profileId].sevenths])
-        compute = nvml.nvmlComputeInstanceGetInfo(whole[0]).id if whole else None
-        return Instance(info.id, info.profileId, _range(info.placement), compute)
+    def destroy(self, number: int) -> None:
+        instance = nvml.nvmlDeviceGetGpuInstanceById(self._handle, number)
+        ask = partial(_list, nvml.c_nvmlComputeInstance_t, nvml.nvmlGpuInstanceGetComputeInstances)
+        for profile in _compute_profiles(instance):
+            for each in ask(instance, profile.id):
+                nvml.nvmlComputeInstanceDestroy(each)
+        nvml.nvmlGpuInstanceDestroy(instance)
+
+    def _is_enabled(self) -> bool:
+        return bool(nvml.nvmlDeviceGetMigMode(self._handle)[0])
+
+    def _instances(self) -> Iterator[Instance]:
+        indexes = range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._handle))
+        slices = dict(filter(None, (optional(self._slice, n, unless=ABSENT) for n in indexes)))
+        of = partial(_list, nvml.c_nvmlGpuInstance_t, nvml.nvmlDeviceGetGpuInstances, self._handle)
+        for profile in self._profiles:
+            for info in map(nvml.nvmlGpuInstanceGetInfo, of(profile)):
+                yield Instance(info.id, profile, _range(info.placement), *slices.get(info.id, ()))
+
+    def _slice(self, index: int) -> tuple[int, tuple[int, str]]:
+        handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, index)
+        names = nvml.nvmlDeviceGetComputeInstanceId(handle), nvml.nvmlDeviceGetUUID(handle)
+        return nvml.nvmlDeviceGetGpuInstanceId(handle), names
 
     def _read_profiles(self) -> Iterator[Profile]:
         placements = (
@@ -107,16 +97,12 @@ class Divider:
                 )
 
 
-def _compute_profile(instance: Handle, index: int) -> Any:
-    shared = nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
-    return nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, index, shared, 1)
-
-
-def _compute_instances(instance: Handle, index: int) -> list[Handle]:
-    if not (profile := optional(_compute_profile, instance, index, unless=ABSENT)):
-        return []
-    ask = nvml.nvmlGpuInstanceGetComputeInstances
-    return _list(nvml.c_nvmlComputeInstance_t, ask, instance, profile.id)
+def _compute_profiles(instance: Handle) -> Iterator[Any]:
+    ask = nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
+    engines = nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    for index in range(nvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT):
+        if profile := optional(ask, instance, index, engines, 1, unless=ABSENT):
+            yield profile
 
 
 def _list(of: Any, function: Callable[..., object], *arguments: object) -> list[Any]:

@@ -57,7 +57,8 @@ class Instance(NamedTuple):
     id: int
     profile: int
     place: range
-    compute_instance: int | None = None  # The one that has all of it.
+    compute_instance: int | None = None
+    uuid: str = ""  # This and the last are of its slice, or of one of them.
 
 
 class Layout(NamedTuple):

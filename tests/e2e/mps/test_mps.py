@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from fastdp.testing import Refused
@@ -15,7 +17,7 @@ from fakes import opaque
 from harness import FASTDP, healthy, listed, run, until
 from mig_node import DRIVER, DYNAMIC, name
 from mps_daemons import EXCLUSIVE, limits
-from nvidia_node import GPU, SERVE
+from nvidia_node import GPU, SERVE, VERSION
 from pods import PodKubelet
 
 PIPE = "/tmp/nvidia-mps"
@@ -316,3 +318,43 @@ def test_a_daemon_that_does_not_start_fails_the_claim_and_leaves_nothing(
     mig.offers(lambda _: "taints" not in api.devices()[name(gpu)])
     until(lambda: not list(root.iterdir()))
     assert driver.mode(gpu, "compute") == 0
+
+
+def test_a_slow_start_holds_up_no_other_claim_and_hides_no_death(mig, api, driver, tend, node):
+    shared, late, plain = (driver.plug() for _ in range(3))
+    tender, fastdp = tend(), mig.start(*SHARES)
+    pipe = mig.container(claim(api, "shared", shared, millicores="300")).mounts[PIPE]
+    mig.container(other := claim(api, "plain", plain, millicores="1k"))
+    driver.load(f"{VERSION} hung")  # Only a new process of NVML waits.
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(mig.container, claim(api, "late", late, millicores="300"))
+        until(lambda: len(psutil.Process(tender.pid).children()) == 2)
+        mig.unprepare(other)
+        mps_daemons.process(pipe).kill()
+        fastdp.wait_for_log("its MPS control daemon has ended")
+        assert not waiting.done()
+        driver.load(VERSION)
+        assert PIPE in waiting.result().mounts
+
+
+def test_a_lost_gpu_does_not_keep_its_partner_in_mps(mig, api, driver, tend):
+    lost, sound = driver.plug(), driver.plug()
+    tend(), mig.start()
+    mig.container(made := claim(api, "c", lost, sound, config={}))
+    driver.change(lost, state="lost")
+    mig.unprepare(made)
+    mig.container(claim(api, "next", sound))
+    assert [driver.mode(each, "compute") for each in (lost, sound)] == [EXCLUSIVE, 0]
+    driver.change(lost, state="ok")
+    until(lambda: driver.mode(lost, "compute") == 0)
+
+
+def test_a_new_driver_gets_a_new_daemon(node, driver, tend):
+    ids, tender = shares(gpu := driver.plug()), tend()
+    serve(node, driver)
+    node.kubelet.wait_for(GPU, healthy(*ids))
+    pipe = start_container(node, ids[0])[PIPE]
+    driver.forget(), driver.install(version="590.1"), driver.load("590.1"), driver.bind(gpu)
+    tender.wait_for_log("started", count=2)
+    assert (limits(pipe), driver.mode(gpu, "compute")) == (["25.0", "19G"], EXCLUSIVE)
+    assert Path(pipe, "../driver/libcuda.so.1").resolve().name == "libcuda.so.590.1"

@@ -4,6 +4,12 @@ import json
 
 import pytest
 
+from fastdp.host import Host
+from fastdp.kinds.nvidia.mig import cuts
+from fastdp.kinds.nvidia.records import Access, Card
+from fastdp.kinds.nvidia.units import to_units
+from fastdp.nvml.records import Engines, Gpu, Layout, Profile
+
 from harness import healthy, refusal, run, until
 from mig_node import DRIVER, DYNAMIC, Scheduler, name
 from nvidia_node import CAPS_MAJOR, GPU, PLACES, SERVE
@@ -131,6 +137,9 @@ def test_a_gpu_that_cannot_be_cut_is_served_whole_and_says_why(mig, api, node):
     mig.unprepare(mig.prepare("c", name(ready, "7g.80gb", 0)))
     assert (mig.nvidia.mode(ready), mig.nvidia.instances(ready)) == (1, {})
     assert (status(node)["unserved"], status(node)["notices"]) == ([], [])
+    assert "takes a reset" in mig.refusal("whole", name(ready))
+    mig.nvidia.xid(ready, 48)  # It has no slice now, and its fault still shows.
+    until(lambda: [d["name"] for d in status(node)["devices"] if d["faults"]] == [ready.node.name])
 
 
 def test_without_a_cdi_spec_it_serves_whole_gpus(mig, gpu, api):
@@ -223,6 +232,62 @@ def test_a_busy_gpu_keeps_its_mode(mig, gpu, node):
     mig.nvidia.run(gpu, 1234, 100, 0)
     assert "its MIG mode does not change" in mig.refusal("a", name(gpu, "1g.10gb", 6))
     assert not [*node.tree.root.glob("state/mig-v1/*"), *node.tree.root.glob("state/claims/*/*")]
+
+
+def test_a_mode_that_cannot_be_undone_costs_no_later_slice(mig, gpu):
+    mig.start(DYNAMIC)
+    first = mig.prepare("a", device := name(gpu, "3g.40gb", 4))
+    mig.nvidia.run(gpu, 1234, 100, 0)  # Such as a monitor, on no slice.
+    mig.unprepare(first)
+    second, made = mig.prepare("b", device), mig.nvidia.made(gpu, "slice")
+    mig.unprepare(mig.prepare("c", name(gpu, "1g.20gb", 0)))
+    assert mig.nvidia.made(gpu, "slice") == made
+    mig.unprepare(second)
+    assert mig.nvidia.mode(gpu)
+    mig.nvidia.change(gpu, lines=[])
+    until(lambda: not mig.nvidia.mode(gpu))
+
+
+def test_a_layout_made_during_a_pause_stays(mig, gpu, node):
+    mig.start(DYNAMIC)
+    claim = mig.prepare("a", name(gpu, "3g.40gb", 4))
+    assert run("pause", *node.flags()).returncode == 0
+    mig.unprepare(claim)
+    mig.nvidia.forget()
+    theirs = mig.nvidia.carve(gpu, "3g.40gb", 4)
+    assert run("resume", *node.flags()).returncode == 0
+    mig.offers(lambda names: theirs.lower() in names)
+    assert not list(node.tree.root.glob("state/mig-v1/*"))
+
+
+def test_a_slice_has_all_the_multiprocessors_that_it_was_offered_with(mig, gpu, api):
+    mig.start(DYNAMIC)
+    mig.prepare("a", device := name(gpu, "1g.20gb", 6))
+    ((*_, count),) = mig.nvidia.made(gpu, "slice")
+    assert count == api.devices()[device]["capacity"]["multiprocessors"]["value"] == "26"
+
+
+def test_profiles_that_differ_by_a_sign_have_their_own_names():
+    engines, gpu = Engines(1, 1, 1, 1, 1, 1), Gpu("GPU-1", 0, "nvidia0", "RTX PRO 6000")
+    names = "1g.24gb", "1g.24gb+me", "1g.24gb-me", "1g.24gb+me.all"
+    profiles = tuple(Profile(n, text, 1, 1, engines, (range(1),)) for n, text in enumerate(names))
+    card = cuts.with_cuts(Card(gpu), Layout("nvidia0", True, profiles, ()), {})
+    assert len({unit.hardware.dra_name for unit in to_units([card], Access(), Host())}) == 5
+
+
+def test_two_instances_agree_on_whose_each_slice_is(mig, gpu, api):
+    old, earlier = mig.start(DYNAMIC), mig.plugin
+    first, made = mig.prepare("a", name(gpu, "3g.40gb", 4)), mig.nvidia.made(gpu, "slice")
+    new = mig.start(DYNAMIC)
+    second = mig.prepare("b", name(gpu, "4g.40gb", 0))
+    for daemon in old, new:
+        daemon.wait_for_log("offering nvidia1-4g.40gb-0")
+    assert not earlier.unprepare(second)[second.uid].error
+    assert mig.nvidia.made(gpu, "slice") == made
+    old.stop()
+    mig.unprepare(first)
+    assert (mig.nvidia.mode(gpu), mig.nvidia.instances(gpu)) == (0, {})
+    assert "nvidia1-gi" not in old.log + new.log
 
 
 def test_admin_access_makes_nothing(mig, gpu):

@@ -109,7 +109,7 @@ def _with_divided(found: Labels, whole: Sequence[Member], strategy: str) -> Labe
 
 
 def _is_divided(member: Member) -> bool:
-    return bool(member.gpu.mig_enabled) and member.uuid not in member.card.cuts
+    return bool(member.gpu.mig_enabled) and not member.card.cuts
 
 
 def _of_chip(gpus: Sequence[Gpu]) -> Labels:

@@ -30,6 +30,7 @@ class Card(NamedTuple):
     warnings: tuple[str, ...] = ()  # What ails it without taking it out of service.
     cuts: Mapping[str, tuple[Slice | None, Cut]] = {}
     """If it is divided on demand: each slice that it could have, and then the whole, by UUID."""
+    memory_slices: int = 0
     why_whole: str = ""  # Why it is not divided on demand, although the settings ask for that.
 
     @property

@@ -137,7 +137,7 @@ def objection(member: Member, request: Request, defaults: Defaults) -> Skip | No
     if member.is_on_demand and (strategy != "dynamic" or member.uuid not in member.card.cuts):
         return Skip("it was made on demand, and goes when its claim ends")
     if strategy == "dynamic" and member.card.cuts and not member.slice:
-        return None if gpu.uuid in member.card.cuts else Skip("it is offered as MIG slices")
+        return None
     if strategy == "none":
         return Skip("--mig-strategy is none") if member.slice else None
     if member.slice and strategy == "single" and not member.uniform:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fastdp.allocations.setup import SetsUp
+from fastdp.allocations.setup import NotYet, SetsUp
 from fastdp.allocations.shares import Status, part_of
 from fastdp.inventory.terms import Allocation, Terms
 from fastdp.kinds.nvidia.tracker import Tracker
@@ -22,9 +22,9 @@ class Setups(SetsUp):
         return _uses_mps(claim) or any(map(_is_cut, _ours(claim).values()))
 
     def set_up(self, claim: "Claim") -> dict[int, ContainerEdits]:
-        if not (self._tracker and (_ours(claim) or _uses_mps(claim))):
+        if not (self._tracker and (ours := _ours(claim))):
             return {}
-        ours, edits = _ours(claim), dict[int, ContainerEdits]()
+        edits = dict[int, ContainerEdits]()
         keeper = self._tracker.keeper(is_needed=_uses_mps(claim))
         with _about("MPS"):
             joined = keeper.clients(claim) if keeper else {}
@@ -33,11 +33,11 @@ class Setups(SetsUp):
             with _about(terms.device):
                 # A GPU leaves MPS before it is cut, and is whole before it joins.
                 if keeper and not (client or is_admin):
-                    keeper.wait_for(_gpu(terms), "")
+                    keeper.check_gone(_gpu(terms))
                 if _is_cut(terms):
                     edits |= self._cut(self._tracker, index, terms, None if is_admin else claim.uid)
                 if keeper and client:
-                    keeper.wait_for(terms.key, client.daemon.pipe)
+                    keeper.check_ready(terms.key, client.daemon.pipe)
                     edits[index] = client.edits()
         return edits
 
@@ -90,7 +90,8 @@ def _about(what: str) -> Iterator[None]:
     try:
         yield
     except (Error, Failure, OSError) as error:
-        raise Error(f"cannot set up {what}: {error}") from None
+        sort = NotYet if isinstance(error, NotYet) else Error
+        raise sort(f"cannot set up {what}: {error}") from None
 
 
 def _ours(claim: "Claim") -> dict[int, Terms]:

@@ -34,19 +34,20 @@ def to_units(cards: Sequence[Card], access: Access, host: Host) -> Iterator[Unit
         )
         parts = *map(Part, filter(None, [gpu.address])), *(Part.of_node(p, host) for p in paths)
         # On demand, the whole is one more cut: that of every memory slice.
-        places = {n for each, _ in card.cuts.values() if each for n in each.place}
         cuts = {uuid: cut for uuid, (_, cut) in card.cuts.items()}
+        places = range(card.memory_slices if cuts else 0)
         yield Unit(
             key=gpu.uuid,
             name=gpu.node,
             detail=Member(card, None, uniform, access),
             nodes=paths,
             on=tuple(each.uuid for each in card.slices),  # Whoever has it whole has them all.
-            occupies=_pieces(parts, sorted(places)) or parts,
+            occupies=_pieces(parts, places) or parts,
             hardware=hardware._replace(cut=cuts.get(gpu.uuid)),
         )
         for each in (*card.slices, *(s for s, cut in card.cuts.values() if s and cut.is_latent)):
-            on_demand = f"{hardware.dra_name}-{dns_label(each.profile)}-{each.place.start}"
+            profile = dns_label(each.profile.replace("-", "-no-"))  # There are both +me and -me.
+            on_demand = f"{hardware.dra_name}-{profile}-{each.place.start}"
             yield Unit(
                 key=each.uuid,
                 name=card.name(each),

@@ -62,9 +62,10 @@ def with_cuts(card: Card, layout: Layout, ours: Mapping[str, Instance]) -> Card:
     for rank, key in enumerate(_first_fit(fitting)):
         cut = Cut(name, rank, _uses(fitting[key]), left, is_latent=key not in ours)
         cuts[key] = _slice(key, fitting[key], ours.get(key)), cut
-    if card.gpu.switches_freely and not others:
-        cuts[card.gpu.uuid] = None, Cut(name, len(cuts), whole, left)
-    return card._replace(cuts=cuts)
+    # The whole stands for the GPU's health even where it never fits, as when that takes a reset.
+    whole.update([] if card.gpu.switches_freely else ["resets"])
+    cuts[card.gpu.uuid] = None, Cut(name, len(cuts), whole, left)
+    return card._replace(cuts=cuts, memory_slices=max(o.place.stop for o in known.values()))
 
 
 def _first_fit(fitting: Mapping[str, Option]) -> Iterable[str]:

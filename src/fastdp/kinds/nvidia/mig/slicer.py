@@ -1,25 +1,18 @@
-"""Makes each claim's slices, and destroys them once the claim's record has gone.
-
-An empty file in STATE_DIR/mig-v1 marks a slice as ours. It is made after we have seen the place
-free and before NVML is called, and is removed last. So wherever we are killed, all that we made has
-a mark, and nothing else does.
-"""
+"""Makes each claim's slices, and destroys them once the claim's record has gone."""
 
 import contextlib
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from fastdp.allocations.cdi import NewNode
 from fastdp.allocations.claimstore import is_prepared
-from fastdp.host import boot_id
-from fastdp.host.files import list_folder
 from fastdp.host.locks import locked
 from fastdp.kinds.nvidia import roots
 from fastdp.kinds.nvidia.mig import cuts
-from fastdp.kinds.nvidia.records import MARKS, Card
+from fastdp.kinds.nvidia.mig.marks import Marks
+from fastdp.kinds.nvidia.records import Card
 from fastdp.model import Error
 from fastdp.nvml.client import TIMEOUT, Nvml
 from fastdp.nvml.records import Failure, Instance, Layout
@@ -28,15 +21,6 @@ from fastdp.settings import Config
 log = logging.getLogger(__name__)
 
 _CHANGE_TIMEOUT = 3 * TIMEOUT  # A change of mode can take seconds.
-
-
-class _Mark(NamedTuple):
-    """No slice outlives a boot or a binding of the driver, so neither does its mark."""
-
-    key: str
-    claim: str
-    boot_id: str
-    binding: str
 
 
 class _Seen(NamedTuple):
@@ -50,7 +34,7 @@ class Slicer:
 
     def __init__(self, config: Config, *, may_change: bool) -> None:
         self._host, self._state_dir, self._may_change = config.host, config.state_dir, may_change
-        self._folder = Path(config.state_dir, MARKS)
+        self._marks = Marks(config.state_dir, config.host)
         self._seen: dict[str, _Seen] = {}  # By the GPU's UUID, like `_whole_for`.
         self._whole_for: dict[str, str] = {}
         self.changes = 0  # How many slices it has made, and GPUs it has made whole.
@@ -60,7 +44,7 @@ class Slicer:
         """Tells our slices from those of others. If it `offers` more, it adds those too."""
         if reason := _objection(card):
             return card._replace(why_whole=reason * offers)
-        with locked(self._folder) if self._may_change else contextlib.nullcontext():
+        with locked(self._marks.folder) if self._may_change else contextlib.nullcontext():
             layout, marked, stuck = self._tidy(nvml, card)
         ours = {key: instance for key, (_, instance) in marked.items()}
         known = cuts.options(card.gpu, layout)
@@ -73,10 +57,12 @@ class Slicer:
         return cuts.with_cuts(card, layout, ours) if offers else card
 
     def tidy(self, nvml: Nvml, card: Card) -> bool:
-        """Returns whether a claim has ended. Only then does it ask NVML."""
-        if all(is_prepared(self._state_dir, each.claim) for each in self._marks(card)):
+        """Returns whether there was anything to undo. Only then does it ask NVML."""
+        claims = [each.claim for each in self._marks.of(card.gpu)]
+        is_idle = not claims and self._marks.mode(card.gpu).exists()
+        if not is_idle and all(is_prepared(self._state_dir, each) for each in claims):
             return False
-        with locked(self._folder):
+        with locked(self._marks.folder):
             self._tidy(nvml, card)
         return True
 
@@ -84,10 +70,10 @@ class Slicer:
         """Returns the slice's own nodes. With no `claim`, it only finds one that is there."""
         seen = self._seen.get(card.gpu.uuid)
         if not (seen and key in seen.ours and seen.ours[key][0] == claim):
-            with locked(self._folder):
+            with locked(self._marks.folder):
                 seen = self._tidy(nvml, card)
                 if claim and key not in seen.ours:
-                    seen = self._make(nvml, card, _Mark(key, claim, *self._life(card)), seen)
+                    seen = self._make(nvml, card, key, claim, seen)
         if key not in seen.ours:
             raise Error("the slice does not exist, and admin access makes none")
         if claim not in (None, seen.ours[key][0]):
@@ -98,60 +84,60 @@ class Slicer:
         uuid = card.gpu.uuid
         if self._whole_for.get(uuid) == claim and not self._seen[uuid].layout.is_enabled:
             return
-        with locked(self._folder):
+        with locked(self._marks.folder):
             seen = self._tidy(nvml, card)
             if seen.layout.instances:
                 raise Error(next(iter(seen.stuck.values()), "it has MIG slices"))
             if seen.layout.is_enabled:
-                self._seen[uuid] = seen._replace(layout=_call(nvml, card, "make_whole"))
+                self._seen[uuid] = seen._replace(layout=_call(nvml, card, "switch", False))
                 self.changes += 1
         self._whole_for[uuid] = claim
 
-    def _make(self, nvml: Nvml | None, card: Card, mark: _Mark, seen: _Seen) -> _Seen:
-        if not (option := cuts.options(card.gpu, seen.layout).get(mark.key)):
+    def _make(self, nvml: Nvml | None, card: Card, key: str, claim: str, seen: _Seen) -> _Seen:
+        if not (option := cuts.options(card.gpu, seen.layout).get(key)):
             raise Error("its GPU has no such slice")
         if any(set(option.place) & set(each.place) for each in seen.layout.instances):
             raise Error(next(iter(seen.stuck.values()), "another MIG slice is in its place"))
-        self._path(mark).touch()
+        if not seen.layout.is_enabled:  # This comes before the mark, since it may rebind the GPU.
+            self._marks.mode(card.gpu).touch()
+            _call(nvml, card, "switch", True)
+        mark = self._marks.add(card.gpu, key, claim)
         layout = _call(nvml, card, "make", option.profile.id, option.place.start)
         if not (made := option.instance_in(layout)):
             raise Error("the slice was destroyed as soon as it was made")
+        self._marks.complete(mark, made.uuid)
         self.changes += 1
-        log.debug("made %s", mark.key)
-        seen = _Seen(layout, {**seen.ours, mark.key: (mark.claim, made)}, seen.stuck)
+        log.debug("made %s", key)
+        seen = _Seen(layout, {**seen.ours, key: (claim, made)}, seen.stuck)
         self._seen[card.gpu.uuid] = seen
         return seen
 
     def _tidy(self, nvml: Nvml | None, card: Card) -> _Seen:
-        """Undoes each slice of ours that is half made, or whose claim has ended."""
-        layout, ours, stuck = _call(nvml, card, "look"), {}, {}
-        known = cuts.options(card.gpu, layout)
-        for mark in self._marks(card):
-            option = known.get(mark.key) if mark[2:] == self._life(card) else None
-            made = option and option.instance_in(layout)
-            is_whole = made and made.compute_instance is not None
-            if made and is_whole and is_prepared(self._state_dir, mark.claim):
+        """Undoes each slice of ours that is half made or whose claim has ended, then the mode."""
+        gpu, layout, ours, stuck = card.gpu, _call(nvml, card, "look"), {}, {}
+        known = cuts.options(gpu, layout)
+        for mark in self._marks.of(gpu):
+            made = known[mark.key].instance_in(layout) if mark.key in known else None
+            made = made if made and self._marks.covers(mark, gpu, made) else None
+            if (
+                made
+                and made.compute_instance is not None
+                and is_prepared(self._state_dir, mark.claim)
+            ):
                 ours[mark.key] = mark.claim, made
             elif self._may_change:
                 try:
-                    if option:
-                        layout = _call(nvml, card, "destroy", option.profile.id, option.place.start)
-                    self._path(mark).unlink()
+                    layout = _call(nvml, card, "destroy", made.id) if made else layout
+                    self._marks.remove(mark)
                 except Failure as failure:
-                    name = mark.key.removeprefix(cuts.prefix(card.gpu))
+                    name = mark.key.removeprefix(cuts.prefix(gpu))
                     stuck[mark.key] = f"its unused slice {name} cannot be destroyed: {failure}"
-        self._seen[card.gpu.uuid] = seen = _Seen(layout, ours, stuck)
+        if self._may_change and not (ours or stuck) and self._marks.mode(gpu).exists():
+            with contextlib.suppress(Failure):  # The next look tries again.
+                layout = layout if layout.instances else _call(nvml, card, "switch", False)
+                self._marks.mode(gpu).unlink()
+        self._seen[gpu.uuid] = seen = _Seen(layout, ours, stuck)
         return seen
-
-    def _marks(self, card: Card) -> list[_Mark]:
-        start, names = cuts.prefix(card.gpu), list_folder(self._folder)
-        return [_Mark(*n.split("_")) for n in names if n.startswith(start) and n.count("_") == 3]
-
-    def _path(self, mark: _Mark) -> Path:
-        return self._folder / "_".join(mark)
-
-    def _life(self, card: Card) -> tuple[str, str]:
-        return boot_id(self._host), ".".join(map(str, card.binding))
 
     def _nodes(self, gpu_node: str, instance: Instance) -> Iterator[NewNode]:
         """The driver makes no node for a new slice, but says which numbers grant it."""

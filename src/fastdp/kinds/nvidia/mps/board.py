@@ -45,6 +45,7 @@ class Daemon(NamedTuple):
 
 class Running(NamedTuple):
     daemon: Daemon
+    driver_root: str
     modes: Mapping[str, int] = {}  # The compute mode to give back to each GPU.
     is_ready: bool = False  # It listens, and has its limits.
     problem: str = ""
@@ -66,17 +67,19 @@ class Board:
 
     def running(self) -> dict[Daemon, Running]:
         def decode(record: dict[str, Any]) -> Running:
+            blank = Running(_daemon(record), str(record["driver_root"]))
             if record["boot_id"] != self._boot_id:  # A reboot has undone it all.
-                return Running(_daemon(record))
+                return blank
             modes = {str(uuid): int(mode) for uuid, mode in record["modes"].items()}
-            return Running(_daemon(record), modes, bool(record["ready"]), str(record["problem"]))
+            return Running(*blank[:2], modes, bool(record["ready"]), str(record["problem"]))
 
         return {each.daemon: each for each in _load(self.running_in, decode)}
 
     def post(self, running: Running) -> None:
-        daemon, modes, is_ready, problem = running
+        daemon, root, modes, is_ready, problem = running
         fields = {"boot_id": self._boot_id, "modes": modes, "ready": is_ready, "problem": problem}
-        statefile.save(self.path(self.running_in, daemon), daemon._asdict() | fields)
+        fields |= {**daemon._asdict(), "driver_root": root}
+        statefile.save(self.path(self.running_in, daemon), fields)
 
     def forget(self, daemon: Daemon) -> None:
         statefile.save(self.path(self.running_in, daemon), None)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 
 from fastdp.host import Host, is_the_nodes
 from fastdp.kinds.nvidia import files, roots
@@ -14,6 +15,7 @@ from fastdp.kinds.nvidia.mps.board import Daemon
 from fastdp.kinds.nvidia.options import Options
 from fastdp.kinds.nvidia.roots import Root
 from fastdp.model import Error
+from fastdp.nvml.records import Gpu
 
 _PROGRAM = "nvidia-cuda-mps-control"
 _TIMEOUT = 5  # Seconds.
@@ -26,8 +28,10 @@ _FOR_CONTAINERS = b"system_u:object_r:container_file_t:s0"
 
 
 class Control:
-    def __init__(self, daemon: Daemon, host: Host, root: Root, version: str) -> None:
+    def __init__(self, daemon: Daemon, host: Host, root: Root, gpus: Sequence[Gpu]) -> None:
         """Returns once it listens and has its limits. Raises Error or OSError."""
+        self._host, self._gpus, version = host, gpus, str(gpus[0].driver_version)
+        self._bound = self._bindings()
         self._program = f"{_link_driver(daemon, host, root, version)}/{_PROGRAM}"
         self._env = _environment(daemon, os.path.dirname(self._program))
         if not os.path.exists(self._program):
@@ -52,6 +56,14 @@ class Control:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+    def is_outdated(self) -> bool:
+        """A driver that was loaded again has forgotten the mode, and may have other files."""
+        return self._bindings() != self._bound
+
+    def _bindings(self) -> list[object]:
+        bound = roots.bindings(self._host)
+        return [bound.get(gpu.address or "") for gpu in self._gpus]
 
     def _wait_until_it_listens(self) -> None:
         deadline = time.monotonic() + _TIMEOUT

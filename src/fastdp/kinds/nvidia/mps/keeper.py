@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from fastdp.allocations.claims import Claim
 from fastdp.allocations.prepared import PreparedClaims
+from fastdp.allocations.setup import NotYet
 from fastdp.allocations.shares import Status
 from fastdp.host.locks import locked
 from fastdp.inventory.kind import Item
@@ -17,17 +18,16 @@ from fastdp.inventory.verdicts import Finding
 from fastdp.kinds.nvidia.mps import clients
 from fastdp.kinds.nvidia.mps.board import Board, Daemon, Running
 from fastdp.kinds.nvidia.mps.clients import Client
+from fastdp.kinds.nvidia.mps.modes import restore
 from fastdp.kinds.nvidia.options import Options
 from fastdp.model import Error
 from fastdp.nvml.client import Nvml
-from fastdp.nvml.records import Failure
 from fastdp.settings import Config
 
 _UNTENDED = "its MPS control daemon is down, since `fastdp mps` does not run on this node"
-_PATIENCE, _POLL = 20.0, 0.02  # Seconds. Without a persistence daemon, NVML is slow to start.
 
 _Sizes = Mapping[str, int | None]
-_Joined = Iterator[tuple[tuple[str, str], Client]]
+_Joined = Iterator[tuple[str, Client]]
 
 
 class Keeper:
@@ -44,7 +44,7 @@ class Keeper:
         self.board, self._grace = Board(config.state_dir, config.host), 2 * config.check_period
         self._claims = PreparedClaims(config.state_dir, lambda _: None)
         self._ready: set[Daemon] = set()  # This and the next are as of the last look.
-        self._clients: dict[tuple[str, str], Client] = {}  # By claim or setup, and GPU.
+        self._clients: dict[str, Client] = {}  # By a claim's UID/INDEX, or else by setup.
 
     def keep(self) -> dict[str, Finding]:
         """Brings the wanted daemons up to date. Returns the fault of each GPU that has one."""
@@ -63,14 +63,18 @@ class Keeper:
             for daemon in needed:
                 board.want(daemon, root)
             wanted = board.wanted()
-            self._clients = joined | {(d.pipe, d.gpus[0]): Client(d) for d in wanted}
+            self._clients = joined | {each.pipe: Client(each) for each in wanted}
         if (running := self._look()) is None:
             self._restore_modes(wanted)
             gpus = *(item.unit.key for item in items), *(u for each in wanted for u in each.gpus)
             problems = dict.fromkeys(gpus, _UNTENDED)
         else:
-            troubled = (each for each in running.values() if each.problem)
-            problems = {uuid: each.problem for each in troubled for uuid in each.daemon.gpus}
+            problems = {
+                uuid: each.problem
+                for daemon, each in running.items()
+                for uuid in (daemon.gpus if daemon in wanted else each.modes)
+                if each.problem
+            }
         # Holders keep their IDs, or a kubelet that restarts meanwhile would fail their pods.
         return {uuid: Finding(reason, loses_work=False) for uuid, reason in problems.items()}
 
@@ -78,43 +82,51 @@ class Keeper:
         """By the index of each of its devices that goes through MPS. Raises Error."""
         with locked(self.board.wanted_in):
             found = self._of(claim, self.board.wanted(), _vram(self._snapshot()))
-            self._clients = self._clients | dict(_by_gpu(claim, found))
+            self._clients = self._clients | dict(_by_device(claim, found))
         return found
 
     def before_start(self, terms: Terms) -> None:
         """A holder on earlier terms that we have no record of may have any daemon."""
-        if terms.setup or terms.key not in self._snapshot().withheld:
-            self.wait_for(terms.key, terms.setup)
+        if terms.setup:
+            self.check_ready(terms.key, terms.setup)
+        elif terms.key not in self._snapshot().withheld:
+            self.check_gone(terms.key)
 
-    def wait_for(self, uuid: str, pipe: str) -> None:
-        """Until the GPU has only the daemon with that folder or, with none, has no daemon."""
-        deadline = time.monotonic() + _PATIENCE
-        with locked(self.board.wanted_in):
-            pipes = [each.pipe for each in self.board.wanted() if uuid in each.gpus]
-        if pipes != [pipe] * bool(pipe) or not self.board.is_tended():
+    def check_ready(self, uuid: str, pipe: str) -> None:
+        """Raises Error or NotYet unless the GPU has the daemon with that folder."""
+        if pipe not in self._pipes(uuid):
             self.keep()
-        while (running := self._look()) is not None:
-            its = [each for each in running.values() if uuid in each.daemon.gpus]
-            if [(each.daemon.pipe, each.is_ready) for each in its] == [(pipe, True)] * bool(pipe):
-                return
-            wanted = self.board.wanted()
-            for each in (each for each in its if each.daemon in wanted):
-                if each.problem or each.daemon.pipe != pipe:
-                    raise Error(each.problem or "it is shared through MPS on other terms")
-            if time.monotonic() > deadline:
-                late = "its MPS control daemon takes too long to start or stop"
-                raise Error(next((each.problem for each in its if each.problem), late))
-            time.sleep(_POLL)
-        if pipe:
+        if (running := self._look()) is None:
             raise Error(_UNTENDED)
+        if self._pipes(uuid) != [pipe]:
+            raise Error("it is shared through MPS on other terms")
+        state = next((each for daemon, each in running.items() if daemon.pipe == pipe), None)
+        if state and state.problem:
+            raise Error(state.problem)
+        if not (state and state.is_ready):
+            raise NotYet("its MPS control daemon has not started yet")
+
+    def check_gone(self, uuid: str) -> None:
+        """Raises Error or NotYet unless the GPU has no daemon, and has its compute mode back."""
+        if self._pipes(uuid) or not self.board.is_tended():
+            self.keep()
+        if self._pipes(uuid):
+            raise Error("it is shared through MPS on other terms")
+        for state in (each for each in (self._look() or {}).values() if uuid in each.modes):
+            raise NotYet(state.problem or "its MPS control daemon has not stopped yet")
 
     def enforcement(self, held: Allocation) -> Status:
-        share, uuid = held.holder.share, held.terms.key
-        if not (client := self._clients.get((share.uid if share else held.terms.setup, uuid))):
+        key = held.holder.key.partition("/")[2] if held.holder.share else held.terms.setup
+        if not (client := self._clients.get(key)):
             return Status()
         if client.daemon not in self._ready:
             return Status(notes=("its MPS control daemon is down",))
-        return Status(("mps",), (client.limits(uuid),))
+        return Status(("mps",), (client.limits(held.terms.key),))
+
+    def _pipes(self, uuid: str) -> list[str]:
+        """The lock lets a `keep` that has yet to see the caller's claim finish first."""
+        with locked(self.board.wanted_in):
+            return [each.pipe for each in self.board.wanted() if uuid in each.gpus]
 
     def _look(self) -> dict[Daemon, Running] | None:
         """None if nobody tends the daemons."""
@@ -129,7 +141,7 @@ class Keeper:
 
     def _joined(self, claim: Claim, wanted: Collection[Daemon], vram: _Sizes) -> _Joined:
         with contextlib.suppress(Error):  # Prepare is about to refuse it.
-            yield from _by_gpu(claim, self._of(claim, wanted, vram))
+            yield from _by_device(claim, self._of(claim, wanted, vram))
 
     def _may_be_in_use(self, daemon: Daemon, snapshot: Snapshot) -> bool:
         """By pods on earlier terms, or by another fastdp that we have yet to hear of."""
@@ -150,14 +162,11 @@ class Keeper:
         """For a `fastdp mps` that was killed, and may never be back."""
         for each in self.board.running().values():
             if each.modes and each.daemon not in wanted and (nvml := self._nvml()):
-                with contextlib.suppress(Failure):
-                    for uuid, mode in each.modes.items():
-                        nvml.call("compute_mode", uuid, mode).answer()
-                    self.board.post(Running(each.daemon))
+                self.board.post(each._replace(modes=restore(nvml, each.modes)))
 
 
-def _by_gpu(claim: Claim, found: Mapping[int, Client]) -> _Joined:
-    return (((claim.uid, uuid), each) for each in found.values() for uuid in each.daemon.gpus)
+def _by_device(claim: Claim, found: Mapping[int, Client]) -> _Joined:
+    return ((f"{claim.uid}/{index}", each) for index, each in found.items())
 
 
 def _needs_daemon(item: Item, snapshot: Snapshot) -> bool:

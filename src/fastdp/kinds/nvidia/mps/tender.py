@@ -9,6 +9,7 @@ from time import monotonic
 from fastdp.host import Host
 from fastdp.host.locks import locked
 from fastdp.kinds.nvidia import roots
+from fastdp.kinds.nvidia.mps import modes
 from fastdp.kinds.nvidia.mps.board import Board, Daemon, Running
 from fastdp.kinds.nvidia.mps.control import Control, remove_folders
 from fastdp.kinds.nvidia.options import Options
@@ -20,8 +21,7 @@ from fastdp.runtime.supervisor import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
-_EXCLUSIVE_PROCESS = 3  # In this mode, no program can go around the server.
-_POLL, _RETRY, _NVML_START = 0.1, 3.0, 60.0  # Seconds.
+_POLL, _FIRST_RETRY, _LAST_RETRY, _NVML_START = 0.1, 0.5, 30.0, 60.0  # Seconds.
 
 
 def run(state_dir: str, host: Host) -> None:
@@ -39,33 +39,33 @@ def run(state_dir: str, host: Host) -> None:
 
 
 class _Tender:
+    """Each daemon has a thread that reports its end, since the main one may be waiting for NVML."""
+
     def __init__(self, board: Board, host: Host) -> None:
-        self._board, self._host = board, host
+        self._board, self._host, self._lock = board, host, threading.RLock()
         self._running: dict[Daemon, Running] = {}  # As posted.
         self._controls: dict[Daemon, Control] = {}
-        self._retry_at: dict[Daemon, float] = {}
+        self._retries: dict[Daemon, tuple[float, float]] = {}  # The last wait, and when it ends.
         self._nvml: tuple[Nvml, Root, dict[str, Gpu]] | None = None
-        self._driver_root = ""
         for each in board.running().values():  # Those daemons ended with our predecessor.
-            self._post(Running(each.daemon, each.modes))
+            self._post(each._replace(is_ready=False, problem=""))
 
     def tend(self) -> None:
-        with locked(self._board.wanted_in):  # Nobody may find ready what is about to stop.
+        # Nobody may find ready what is about to stop.
+        with locked(self._board.wanted_in), self._lock:
             wanted = self._board.wanted()
-            unwanted = [each for daemon, each in self._running.items() if daemon not in wanted]
-            for each in unwanted:
-                self._post(each._replace(is_ready=False))
-        for daemon, control in list(self._controls.items()):
-            if daemon in wanted and (status := control.process.poll()) is not None:
-                self._fail(daemon, f"its MPS control daemon has ended ({status})", retry=0.5)
-                self._controls.pop(daemon).stop()
-        for daemon in (each.daemon for each in unwanted if self._is_due(each.daemon)):
+            unwanted = [daemon for daemon in self._running if daemon not in wanted]
+            for daemon in unwanted:
+                self._post(self._running[daemon]._replace(is_ready=False))
+        for daemon in [key for key, each in self._controls.copy().items() if each.is_outdated()]:
+            self._fail(daemon, "its MPS control daemon restarts, since the driver was loaded again")
+            self._end(daemon)
+        for daemon in filter(self._is_due, unwanted):
             self._stop(daemon, for_good=True)
         for daemon in filter(self._is_due, wanted.keys() - self._controls.keys()):
-            others = {uuid for each in self._running.keys() - {daemon} for uuid in each.gpus}
-            if others.isdisjoint(daemon.gpus):
-                self._driver_root = wanted[daemon]
-                self._start(daemon)
+            others = (each for other, each in self._running.copy().items() if other != daemon)
+            if all(each.modes.keys().isdisjoint(daemon.gpus) for each in others):
+                self._start(daemon, wanted[daemon])
         self._close_nvml()
 
     def leave(self) -> None:
@@ -74,59 +74,76 @@ class _Tender:
             self._stop(daemon, for_good=daemon not in wanted)
         self._close_nvml()
 
-    def _start(self, daemon: Daemon) -> None:
-        running = self._running.get(daemon, Running(daemon))
+    def _start(self, daemon: Daemon, driver_root: str) -> None:
+        running = self._running.get(daemon, Running(daemon, ""))._replace(driver_root=driver_root)
+        self._post(running)
         try:
-            modes = {uuid: self._compute_mode(uuid, None) for uuid in daemon.gpus}
-            self._post(running := running._replace(modes={**modes, **running.modes}))
+            nvml, root, gpus = self._open_nvml(driver_root)
+            found = {uuid: modes.swap(nvml, uuid, None) for uuid in daemon.gpus}
+            self._post(running := running._replace(modes={**found, **running.modes}))
             for uuid in daemon.gpus:
-                self._compute_mode(uuid, _EXCLUSIVE_PROCESS)
-            _, root, gpus = self._open_nvml()
-            version = str(gpus[daemon.gpus[0]].driver_version)
-            self._controls[daemon] = Control(daemon, self._host, root, version)
+                modes.swap(nvml, uuid, modes.EXCLUSIVE_PROCESS)
+            control = Control(daemon, self._host, root, [gpus[uuid] for uuid in daemon.gpus])
         except (Error, Failure, OSError) as error:
             self._fail(daemon, f"its MPS control daemon cannot start: {error}")
-        else:
-            self._post(running._replace(is_ready=True, problem=""))
-            log.info("started %s for %s", daemon.name, ", ".join(daemon.gpus))
+            return
+        self._controls[daemon] = control
+        self._retries.pop(daemon, None)
+        self._post(running._replace(is_ready=True, problem=""))
+        threading.Thread(target=self._await_end, args=[daemon, control], daemon=True).start()
+        log.info("started %s for %s", daemon.name, ", ".join(daemon.gpus))
+
+    def _await_end(self, daemon: Daemon, control: Control) -> None:
+        status = control.process.wait()
+        with self._lock:
+            if self._controls.get(daemon) is control:
+                self._fail(daemon, f"its MPS control daemon has ended ({status})")
+                self._end(daemon)
+
+    def _end(self, daemon: Daemon) -> None:
+        with self._lock:
+            control = self._controls.pop(daemon, None)
+        if control:
+            control.stop()
 
     def _stop(self, daemon: Daemon, *, for_good: bool) -> None:
-        if control := self._controls.pop(daemon, None):
-            control.stop()
-            log.info("stopped %s", daemon.name)
+        self._end(daemon)
+        running = self._running[daemon]._replace(is_ready=False)
         try:
-            for uuid, mode in self._running[daemon].modes.items():
-                self._compute_mode(uuid, mode)
-            self._post(Running(daemon))
+            if left := running.modes:
+                left = modes.restore(self._open_nvml(running.driver_root)[0], left)
+            self._post(running._replace(modes=left))
+            if left:
+                raise Error("NVML cannot give the compute mode back")
             if for_good:
                 remove_folders(daemon)
                 self._board.forget(self._running.pop(daemon).daemon)
-                self._retry_at.pop(daemon, None)
+                self._retries.pop(daemon, None)
+            log.info("stopped %s", daemon.name)
         except (Error, Failure, OSError) as error:
             self._fail(daemon, f"its MPS setup cannot be undone: {error}")
 
-    def _fail(self, daemon: Daemon, problem: str, retry: float = _RETRY) -> None:
-        running = self._running.get(daemon, Running(daemon))
-        if problem != running.problem:
-            log.warning("%s: %s", ", ".join(daemon.gpus), problem)
-        self._post(running._replace(is_ready=False, problem=problem))
-        self._retry_at[daemon] = monotonic() + retry
+    def _fail(self, daemon: Daemon, problem: str) -> None:
+        with self._lock:
+            if problem != self._running[daemon].problem:
+                log.warning("%s: %s", ", ".join(daemon.gpus), problem)
+            self._post(self._running[daemon]._replace(is_ready=False, problem=problem))
+            wait = min(2 * self._retries.get(daemon, (_FIRST_RETRY / 2, 0))[0], _LAST_RETRY)
+            self._retries[daemon] = wait, monotonic() + wait
 
     def _is_due(self, daemon: Daemon) -> bool:
-        return self._retry_at.get(daemon, 0) <= monotonic()
+        return self._retries.get(daemon, (0, 0))[1] <= monotonic()
 
     def _post(self, running: Running) -> None:
-        if running != self._running.get(running.daemon):
-            self._board.post(running)
-            self._running[running.daemon] = running
+        with self._lock:
+            if running != self._running.get(running.daemon):
+                self._board.post(running)
+                self._running[running.daemon] = running
 
-    def _compute_mode(self, uuid: str, new: int | None) -> int:
-        return int(self._open_nvml()[0].call("compute_mode", uuid, new).answer())
-
-    def _open_nvml(self) -> tuple[Nvml, Root, dict[str, Gpu]]:
+    def _open_nvml(self, driver_root: str) -> tuple[Nvml, Root, dict[str, Gpu]]:
         """It is closed after each round, since it would be in the way of a reset or an upgrade."""
         if not self._nvml:
-            root = roots.driver_root(self._host, Options(nvidia_driver_root=self._driver_root))
+            root = roots.driver_root(self._host, Options(nvidia_driver_root=driver_root))
             library = root.local + found if (found := root.library()) else LIBRARY
             self._nvml = nvml, _, gpus = Nvml(library, lambda _: None, lambda: None), root, {}
             nvml.started.answer(_NVML_START)
