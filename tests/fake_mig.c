@@ -178,7 +178,7 @@ nvmlReturn_t nvmlDeviceCreateGpuInstanceWithPlacement(nvmlDevice_t d, unsigned i
 	LOCK();
 	LOOK(d);
 	const struct profile *profile = profile_with(id);
-	unsigned used_ids = 1, alike = 0;
+	unsigned alike = 0;
 	if (now.mig <= 0)
 		return NVML_ERROR_NOT_SUPPORTED;
 	if (!profile || at->size != profile->size || !(profile->starts >> at->start & 1))
@@ -188,9 +188,9 @@ nvmlReturn_t nvmlDeviceCreateGpuInstanceWithPlacement(nvmlDevice_t d, unsigned i
 		int overlaps = at->start < other.start + other.profile->size && other.start < at->start + at->size;
 		if (overlaps || (other.profile == profile && ++alike == profile->most))
 			return NVML_ERROR_INSUFFICIENT_RESOURCES;
-		used_ids |= 1u << other.id;
 	}
-	unsigned gi = __builtin_ctz(~used_ids);
+	/* In the kernel module, an instance's ID and its place determine each other. */
+	unsigned gi = (8 + at->start) / at->size - 1;
 	*to = &instances[d - gpus][gi];
 	sprintf(line, "instance %s %u %s %u\n", d->uuid, gi, profile->name, at->start);
 	return change(NULL, line);

@@ -33,6 +33,10 @@ PLACES = {  # An H100's, from NVIDIA's MIG User Guide: the size in memory slices
 CAPS_MAJOR = 237
 
 
+def instance_id(profile, start):
+    return (8 + start) // PLACES[profile][0] - 1
+
+
 def place(profile, start):
     return set(range(start, start + PLACES[profile][0]))
 
@@ -181,7 +185,7 @@ class Nvidia:
         """Makes a slice by hand, and returns its UUID."""
         self.show_capabilities()
         with self.editing() as lines:
-            gi, uuid = min({*range(1, 15)} - {*self.instances(gpu).values()}), self._uuid("MIG")
+            gi, uuid = instance_id(profile, start), self._uuid("MIG")
             lines[:0] = f"mode {gpu.uuid} 1", f"instance {gpu.uuid} {gi} {profile} {start}"
             size = _MEBIBYTES[re.search(r"(\d+)gb", profile)[1]]
             lines += [f"slice {gpu.uuid} {uuid} {gi} 0 {size} {profile}"] * complete

@@ -24,7 +24,7 @@ MEANS = ("limit", "evict", "compute", "mps")
 HEAL_MEANS = ("evict", "repair")
 BYPATH_MODES = ("single", "all", "links", "none")
 CHECKS = ("wedge", "reset", "aer", "bus", "survivability", "ras", "temperature", "extra", "cordon")
-NVIDIA_CHECKS = ("xid", "recovery", "ecc", "remap", "fabric", "nvml")
+NVIDIA_CHECKS = ("xid", "recovery", "ecc", "remap", "fabric", "nvml", "mps")
 
 # The names of the vendors' own DRA drivers. AMD's NPUs have the vendor ID of its CPUs.
 _DRIVERS: Mapping[int | None, str] = {

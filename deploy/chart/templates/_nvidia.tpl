@@ -25,11 +25,11 @@ that depends on either starts by moving them. */}}
 {{- if and $asks (not (include "fastdp.nvidia.hostAccess" .)) }}yes{{ end }}
 {{- end }}
 
-{{/* What to search for NVIDIA's settings, with those of a ConfigMap that is not the chart's. */}}
+{{/* What to search for NVIDIA's settings, with those of a ConfigMap that is not the chart's, and no comments. */}}
 {{- define "fastdp.nvidia.settings" -}}
 {{- $named := include "fastdp.nvidia.named" . | default "{}" | fromJson }}
 {{- $stored := and $named (not $named.map) (lookup "v1" "ConfigMap" .Release.Namespace $named.name).data }}
-{{- toJson (list .Values.nvidia .Values.args .Values.env $stored) }}
+{{- regexReplaceAll `#(\\[^n]|[^\\"])*` (toJson (list .Values.nvidia .Values.args .Values.env .Values.configFiles $stored)) "" }}
 {{- end }}
 
 {{- define "fastdp.nvidia.isDynamic" -}}

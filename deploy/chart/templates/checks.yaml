@@ -28,6 +28,9 @@
 {{- if and (or (has "mps" .Values.enforce.means) (.Values.mps).enabled) (not (or $nvidia.enabled .Values.auto)) }}
 {{- fail "MPS needs nvidia.enabled or auto" }}
 {{- end }}
+{{- if and (has "mps" .Values.enforce.means) (not (include "fastdp.nvidia.runsMps" .)) }}
+{{- fail "enforce.means: mps needs the DaemonSet that mps.enabled turns off" }}
+{{- end }}
 {{- if and (eq (toString $nvidia.migStrategy) "dynamic") (not (and .Values.dra.enabled (include "fastdp.nvidia.hostAccess" .))) }}
 {{- fail "nvidia.migStrategy: dynamic needs dra.enabled and nvidia.hostAccess" }}
 {{- end }}

@@ -54,6 +54,9 @@ class Advisor:
             *warnings(config, snapshot.placement),
             *(f"the cordon file for {name} matches no device" for name in sorted(cordons)),
         ]
+        latent = (e.unit for e in snapshot.placement.by_key.values() if e.unit.is_latent)
+        named = snapshot.causes.get("cordon", {})
+        texts += (f"{u} is cordoned, and so is not made" for u in latent if u.name in named)
         is_drained = any(fault.drains for each in snapshot.faults.values() for fault in each)
         if is_drained and "evict" not in config.heal.means:
             texts.append("a drain only cordons its device, since fastdp lacks --heal evict")

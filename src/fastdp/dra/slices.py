@@ -102,12 +102,13 @@ class Publisher:
         self._rivalry.check(found)
         node = cache(lambda: api.get(f"/api/v1/nodes/{self._node}"))
         cuts = {each["name"]: each for each in wanted if items[each["name"]].unit.hardware.cut}
-        pools, notices = dict[str, list[Json]](), []
+        pools, notices, spans_pools = dict[str, list[Json]](), [], False
         if any(item.unit.hardware.cut for item in items.values()):
             from fastdp.dra import counted
 
             support = counted.find_support(partial(self._try, version), kubelet_minor(node()))
             pools = counted.pools(snapshot, cuts, support, self._style.driver, self._node)
+            spans_pools = support.needs_padding  # One request can have devices of several pools.
             notices = [] if support.counts else [Notice("CheckSettings", counted.NO_GATE)]
         self._notices.post(self._selector, notices)
         # A GPU that moves leaves its old pool first, or two claims could get it.
@@ -115,9 +116,10 @@ class Publisher:
         for old in (each for each in own if _pool(each) not in pools and may_write()):
             api.send("DELETE", _path(version, old))
         plain = [each for each in wanted if each["name"] not in cuts]
-        self._sync_node(
-            version, plain, [each for each in found if each not in own], node, may_write
-        )
+        # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
+        pads = spans_pools or (any(map(_is_shareable, plain)) and kubelet_minor(node()) < 35)
+        others = [each for each in found if each not in own]
+        self._sync_node(version, plain, others, node, may_write, pads=pads)
         for name, contents in pools.items():
             olds = sorted((each for each in own if _pool(each) == name), key=_names)
             self._sync_gpu(version, name, contents, olds, node, may_write)
@@ -152,9 +154,9 @@ class Publisher:
         found: Sequence[Json],
         node: Callable[[], Json],
         may_write: Callable[[], bool],
+        *,
+        pads: bool,
     ) -> None:
-        # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
-        pads = any(map(_is_shareable, wanted)) and kubelet_minor(node()) < 35
         pairs, spare = _pair(wanted, found, PER_SLICE - PER_CLAIM * pads)
         if pads:
             pairs = _pad(pairs, self._style.driver)

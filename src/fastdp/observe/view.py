@@ -99,7 +99,7 @@ class View(NamedTuple):
     def _device(self, item: Item, snapshot: Snapshot) -> Record:
         unit, facts, faults = item.unit, item.facts(), snapshot.faults_of(item)
         held, wait = snapshot.allocations.get(unit.key, ()), snapshot.withheld.get(unit.key)
-        in_use = round(shares.part_of(held) * len(item.device.ids), 4)
+        in_use = round((shares.part_of(held) + _cut_away(item, snapshot)) * len(item.device.ids), 4)
         is_known = snapshot.knows_pods or item.terms.is_dra
         return {
             "resource": item.resource.name,
@@ -188,6 +188,17 @@ class View(NamedTuple):
         status = self.enforcement.status(tenant) if self.enforcement else Status()
         by, notes = in_hardware(own, self.snapshot().placement)
         return {"enforced_by": by + status.by, "enforcement_notes": notes + status.notes}
+
+
+def _cut_away(item: Item, snapshot: Snapshot) -> float:
+    """The part of a GPU that claims have as slices on demand."""
+    hardware, parts = item.unit.hardware, item.terms.parts
+    if not hardware.cut or hardware.cut_from:
+        return 0
+    others = (each for each in snapshot.every_allocation() if each.terms.key != item.unit.key)
+    return len({part for each in others if each.part for part in each.terms.parts & parts}) / len(
+        parts
+    )
 
 
 def _withheld(wait: Wait) -> Record:

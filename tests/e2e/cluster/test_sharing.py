@@ -43,7 +43,7 @@ def test_slices_and_a_whole_gpu_take_turns(cluster, driver):
     opens = "for n in /dev/nvidia-caps/*; do stat -c '%Hr %Lr' $n; cat $n; done"
     seen = [cluster.sh(name, opens) for name in small]
     assert {tuple(each.splitlines()[::2]) for each in seen} == {
-        tuple(f"{CAPS_MAJOR} {minor}" for minor in driver.caps(gpu, gi)) for gi in range(1, 8)
+        tuple(f"{CAPS_MAJOR} {minor}" for minor in driver.caps(gpu, gi)) for gi in range(7, 14)
     }
     assert "not permitted" not in "".join(seen)  # They may be opened, and have no driver here.
     status = json.loads(cluster.in_plugin("fastdp", "status", "--json"))
@@ -75,6 +75,15 @@ def test_slices_and_a_whole_gpu_take_turns(cluster, driver):
     for asked in {"exactly": everything}, {"firstAvailable": [{"name": "all", **everything}]}:
         with pytest.raises(AssertionError, match="All can crash the scheduler"):
             create_pod(cluster, "all", requests=[{"name": "gpu", **asked}])
+
+
+def test_a_request_that_reaches_a_gpu_without_mig_crashes_no_scheduler(cluster, driver):
+    driver.plug(), driver.change(driver.plug("NVIDIA L4"), mig=-1)
+    cluster.install(nvidia=ON | {"migStrategy": "dynamic"}, dra=ON)
+    # A request that fails has tried every order of the pools.
+    create_pod(cluster, "three", requests=[request("gpu", "true", count=3)])
+    cluster.until(lambda: claims.unschedulable(cluster, "three"))
+    assert "panic" not in Path(os.environ["LAB_LOGS"], "kube-scheduler.log").read_text()
 
 
 def test_the_chart_runs_mps_and_an_upgrade_leaves_it_alone(cluster, driver):

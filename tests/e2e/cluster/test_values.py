@@ -280,7 +280,8 @@ MPS = {"sharing": {"mps": {"resources": []}}}
 @pytest.mark.parametrize(
     ("values", "runs"),
     [
-        ({"nvidia": ON | {"config": "# No dumps: here"}}, False),
+        ({"nvidia": ON | {"config": "version: v1 # mps: not yet"}}, False),
+        ({"nvidia": ON, "configFiles": {"n": f"# Shared.\n{yaml.safe_dump(MPS)}"}}, True),
         ({"nvidia": ON | {"config": {"map": {"a": MPS}}}}, True),
         ({"config": {"map": {"a": yaml.safe_dump(MPS)}}}, True),
         ({"nvidia": ON | {"config": yaml.safe_dump(MPS)}, "mps": {"enabled": False}}, False),

@@ -254,6 +254,12 @@ def test_a_claims_share_becomes_its_limits(mig, node, api, driver, tend):
     note = "each process may use 30% of the threads and 3072 MiB"
     until(lambda: enforced(node) == [(["mps"], [note])])
 
+    # One container cannot reach the daemons of two GPUs.
+    both, more = node.kubelet.pods["both"].claims, claim(api, "more", other, millicores="100")
+    both += node.kubelet.run_claim("more", more, DRIVER).claims
+    until(lambda: "several MPS daemons, and can reach only one" in str(enforced(node)))
+    both.pop(), node.kubelet.end("more")
+
     # With no daemon, a container that restarted would have no limits.
     tender.stop(signal.SIGKILL)
     until(lambda: "taints" in api.devices()[name(gpu)])

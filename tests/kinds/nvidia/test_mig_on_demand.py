@@ -39,9 +39,9 @@ def test_slices_and_the_whole_gpu_take_turns(mig, gpu, api, node, pod_resources)
         mig.prepare("a", name(gpu, "1g.10gb", 6)),
         mig.prepare("b", name(gpu, "4g.40gb", 0)),
     )
-    assert (nvidia.mode(gpu), nvidia.instances(gpu)) == (1, {("1g.10gb", 6): 1, ("4g.40gb", 0): 2})
+    assert (nvidia.mode(gpu), nvidia.instances(gpu)) == (1, {("1g.10gb", 6): 13, ("4g.40gb", 0): 1})
     got = mig.container(large)
-    caps = {f"nvidia-caps/nvidia-cap{n}": (CAPS_MAJOR, n) for n in nvidia.caps(gpu, 2)}
+    caps = {f"nvidia-caps/nvidia-cap{n}": (CAPS_MAJOR, n) for n in nvidia.caps(gpu, 1)}
     assert got.nodes == caps | {
         n: f"{nvidia.dev}/{n}" for n in ("nvidia1", "nvidiactl", "nvidia-uvm")
     }
@@ -54,6 +54,7 @@ def test_slices_and_the_whole_gpu_take_turns(mig, gpu, api, node, pod_resources)
     until(lambda: len(status(node)["devices"]) == 4)
     pods = {each["name"]: each["pods"] for each in status(node)["devices"]}
     assert pods.keys() == {"nvidia0", "nvidia1", "nvidia1-1g.10gb-6", "nvidia1-4g.40gb-0"}
+    assert [d["shares_in_use"] for d in status(node)["devices"] if d["address"]] == [5 / 8, 0]
     assert [pod["enforced_by"] for pod in pods["nvidia1-4g.40gb-0"]] == [["mig"]]
     pod_resources.pods.clear()
 
@@ -104,6 +105,24 @@ def test_the_layout_suits_the_release(mig, gpu, api, minor):
     assert list(dict.fromkeys(sizes)) == ["9856Mi", "19968Mi", "40192Mi", "80384Mi", "81559Mi"]
     assert specs[-1]["devices"][0]["capacity"].keys() == real[0]["capacity"].keys()
     assert real[0]["attributes"]["resource"] == {"string": "nvidia.com/mig-1g.10gb"}
+
+
+def test_the_nodes_other_devices_are_padded_too(mig, gpu, api):
+    """A request can go on from a GPU's own pool to the node's."""
+    mig.nvidia.change(mig.nvidia.plug(), mig=-1)
+    mig.start(DYNAMIC)
+    assert sorted(len(each["spec"]["devices"]) for each in api.slices()) == [33, 58]
+
+
+def test_a_cordon_outlasts_its_slice_and_says_so(mig, gpu, node, api):
+    daemon = mig.start(DYNAMIC)
+    claim = mig.prepare("a", device := name(gpu, "3g.40gb", 4))
+    daemon.wait_for_log("offering nvidia1-3g.40gb-4")
+    assert run("cordon", "nvidia1-3g.40gb-4", *node.flags()).returncode == 0
+    mig.unprepare(claim)
+    daemon.wait_for_log("nvidia1-3g.40gb-4 is cordoned, and so is not made")
+    assert run("uncordon", "nvidia1-3g.40gb-4", *node.flags()).returncode == 0
+    until(lambda: not status(node)["notices"] and "taints" not in api.devices()[device])
 
 
 def test_an_upgrade_of_the_server_brings_the_new_layout(mig, gpu, api):
@@ -208,7 +227,7 @@ def test_a_slice_that_a_reset_has_taken_is_made_again(mig, gpu):
 def test_a_slice_that_is_still_in_use_goes_to_nobody_else(mig, gpu, node):
     mig.start(DYNAMIC)
     claim = mig.prepare("a", device := name(gpu, "3g.40gb", 4))
-    mig.nvidia.run(gpu, 1234, 100, 0, gi=1)
+    mig.nvidia.run(gpu, 1234, 100, 0, gi=2)
     mig.unprepare(claim)
     assert mig.refusal("b", device)
     mig.offers(lambda names: names and all(each[-1] in "0123" for each in names))
@@ -310,7 +329,7 @@ def test_the_xid_of_one_slice_spares_the_others(mig, gpu, api, node, has_taints)
     mig.start(DYNAMIC, "--health-hold-down=1h")
     ill = mig.prepare("a", device := name(gpu, "3g.40gb", 4))
     until(lambda: len(status(node)["devices"]) == 2)
-    mig.nvidia.xid(gpu, 95, gi=1)
+    mig.nvidia.xid(gpu, 95, gi=2)
 
     def sound():
         return {key for key, each in api.devices().items() if "taints" not in each}
@@ -345,6 +364,8 @@ def test_no_change_of_strategy_needs_a_drain(mig, api, node):
     piece = mig.prepare("piece", name(held, "1g.10gb", 6))
     until(lambda: len(status(node)["devices"]) == 3)
     before = mig.container(piece).nodes
+    node.configure("flags: {migStrategy: mixed}")
+    until(lambda: [d["name"] for d in status(node)["devices"] if d["withheld"]] == [held.node.name])
     mig.daemon.stop()
     node.start(*SERVE, "--host-root", mig.nvidia.root, *api.flags)  # The device plugin API.
     node.kubelet.wait_for(GPU, healthy(free.uuid))

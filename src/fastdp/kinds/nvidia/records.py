@@ -37,6 +37,12 @@ class Card(NamedTuple):
     def slices(self) -> tuple[Slice, ...]:
         return self.gpu.slices or ()
 
+    @property
+    def stays_divided(self) -> bool:
+        """False out of MIG mode, and where that ends with the claims of our own slices."""
+        is_ours = self.slices and all(each.place for each in self.slices)
+        return bool(self.gpu.mig_enabled) and not (is_ours and self.gpu.switches_freely)
+
     def name(self, piece: Slice | None) -> str:
         node = self.gpu.node
         if piece and piece.place:

@@ -143,7 +143,7 @@ def objection(member: Member, request: Request, defaults: Defaults) -> Skip | No
     if member.slice and strategy == "single" and not member.uniform:
         reason = "--mig-strategy single needs every GPU in MIG mode, with slices of one profile"
         return Skip(reason, reserved=True, warn=True)
-    if member.slice or not gpu.mig_enabled:
+    if member.slice or not member.card.stays_divided:
         return None
     if gpu.slices:
         return Skip("it is divided into MIG slices")
@@ -156,7 +156,7 @@ def against_mps(member: Member, request: Request) -> str | None:
     """Why MPS cannot share it, although a sharing entry says to."""
     if not (request.options.uses_mps and (entry := sharing(member, request))):
         return None
-    if member.gpu.mig_enabled or not member.gpu.address:
+    if member.card.stays_divided or not member.gpu.address:
         return "MPS can share only a discrete GPU that is not in MIG mode"
     if entry.replicas > 16 and (member.gpu.capability or (7, 0)) < (7, 0):
         return "before Volta, MPS takes at most 16 replicas"

@@ -48,7 +48,7 @@ def of_claim(
     found = {}
     for index, each in enumerate(claim.devices):
         if each.mps and not _gpu(each).startswith("GPU-"):
-            raise Error(f"request {each.request}: MPS needs a GPU, and {each.device} is none")
+            raise Error(f"request {each.request}: MPS needs a whole GPU, and no MIG slice")
         if _is_share(each) and each.terms and each.terms.setup == ENFORCED:
             request = [other for other in claim.devices if other.request == each.request]
             found[index] = _of_shares(request, vram.get(_gpu(each)), root(_gpu(each)))

@@ -42,7 +42,7 @@ class Control:
             command, env=self._env, stdin=subprocess.DEVNULL, start_new_session=True
         )
         try:
-            self._wait_until_it_listens()
+            self._wait_until_it_listens(daemon)
             self._set_limits(daemon)
         except (Error, OSError):
             self.stop()
@@ -65,15 +65,16 @@ class Control:
         bound = roots.bindings(self._host)
         return [bound.get(gpu.address or "") for gpu in self._gpus]
 
-    def _wait_until_it_listens(self) -> None:
+    def _wait_until_it_listens(self, daemon: Daemon) -> None:
         deadline = time.monotonic() + _TIMEOUT
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(Error):
                 self._send("get_server_list")
                 return
             time.sleep(0.01)
-        status = self.process.poll()
-        raise Error(f"{_PROGRAM} " + ("does not listen" if status is None else f"exits ({status})"))
+        if (status := self.process.poll()) is None:
+            raise Error(f"{_PROGRAM} does not listen")
+        raise Error(f"{_PROGRAM} exits ({status}){', and may lack multiUser' * daemon.multi_user}")
 
     def _set_limits(self, daemon: Daemon) -> None:
         """It exits with 0 even if it refuses a command, so each value is read back."""

@@ -24,7 +24,10 @@ from fastdp.model import Error
 from fastdp.nvml.client import Nvml
 from fastdp.settings import Config
 
-_UNTENDED = "its MPS control daemon is down, since `fastdp mps` does not run on this node"
+_UNTENDED = (
+    "its MPS control daemon is down, since `fastdp mps` does not run on this node "
+    "(in the chart, mps.enabled)"
+)
 
 _Sizes = Mapping[str, int | None]
 _Joined = Iterator[tuple[str, Client]]
@@ -116,12 +119,19 @@ class Keeper:
             raise NotYet(state.problem or "its MPS control daemon has not stopped yet")
 
     def enforcement(self, held: Allocation) -> Status:
-        key = held.holder.key.partition("/")[2] if held.holder.share else held.terms.setup
-        if not (client := self._clients.get(key)):
+        if not (client := self._client(held)):
             return Status()
+        own, every = set(held.holder.containers), self._snapshot().every_allocation()
+        others = (self._client(each) for each in every if own.intersection(each.holder.containers))
+        if any(each and each.daemon != client.daemon for each in others):
+            return Status(notes=("it has several MPS daemons, and can reach only one",))
         if client.daemon not in self._ready:
             return Status(notes=("its MPS control daemon is down",))
         return Status(("mps",), (client.limits(held.terms.key),))
+
+    def _client(self, held: Allocation) -> Client | None:
+        key = held.holder.key.partition("/")[2] if held.holder.share else held.terms.setup
+        return self._clients.get(key)
 
     def _pipes(self, uuid: str) -> list[str]:
         """The lock lets a `keep` that has yet to see the caller's claim finish first."""
@@ -159,10 +169,14 @@ class Keeper:
         return is_unknown or not snapshot.causes or any(map(is_held, daemon.gpus))
 
     def _restore_modes(self, wanted: Collection[Daemon]) -> None:
-        """For a `fastdp mps` that was killed, and may never be back."""
+        """For a `fastdp mps` that has gone, and may never be back."""
         for each in self.board.running().values():
-            if each.modes and each.daemon not in wanted and (nvml := self._nvml()):
-                self.board.post(each._replace(modes=restore(nvml, each.modes)))
+            if each.daemon in wanted or not (nvml := self._nvml()):
+                continue
+            if left := restore(nvml, each.modes):
+                self.board.post(each._replace(modes=left))
+            else:
+                self.board.forget(each.daemon)
 
 
 def _by_device(claim: Claim, found: Mapping[int, Client]) -> _Joined:
