@@ -53,7 +53,12 @@ class Cluster:
         return helm(*arguments, values=values)
 
     def install(self, chart=CHART, **values):
-        """Installs or upgrades the chart, again with only the fake sysfs added."""
+        """Installs or upgrades the chart, again with only the fake sysfs added.
+
+        The chart's check takes seconds, so it runs only for a test that asks for it.
+        """
+        if chart == CHART:
+            values.setdefault("preflight", {"enabled": False})
         parts = ("class", "devices", "bus")
         (self.tree.root / "sys/bus").mkdir(exist_ok=True)
         values["extraVolumes"] = [
@@ -161,10 +166,14 @@ class Cluster:
         return self.kubectl("exec", pod, "--", "sh", "-c", f"({script}) 2>&1; true").strip()
 
     def close(self):
-        self.kubectl("delete", "deployments,pods,resourceclaims", "--all")
+        workloads = "delete", "deployments,pods,resourceclaims", "--all"
+        # Only a pod with a claim needs fastdp in order to end.
+        has_claims = Path("/var/lib/fastdp/claims").exists()
+        self.kubectl(*workloads, f"--wait={has_claims}")
         if self.plugin_pods():
             print(self.plugin_log("--ignore-errors"))
         self.undeploy()
+        self.kubectl(*workloads)
         for process in self.processes:
             process.stop(signal.SIGTERM)
             print(process.log)

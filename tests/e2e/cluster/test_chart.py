@@ -33,7 +33,7 @@ def test_a_mixed_fleet_names_no_runtime_and_privilege_is_asked_for(cluster):
 
 def test_everything_on(cluster):
     cluster.tree.plug()
-    cluster.install(**EVERYTHING)
+    cluster.install(**EVERYTHING, preflight={"enabled": True})
     cluster.wait_for(2, capacity=2)
     cluster.run_pod("train", runAsUser=65534)
 

@@ -82,7 +82,7 @@ def test_named_configs_an_xid_and_the_reset(cluster, install_driver):
     modprobe.chmod(0o755)
     slicing = "sharing: {{timeSlicing: {{resources: [{{name: gpu, replicas: {}}}]}}}}"
     configs = {"two": slicing.format(2), "five": slicing.format(5)}
-    cluster.install(config={"map": configs, "default": "two"}, args=FAST)
+    cluster.install(config={"map": configs, "default": "two"}, args=FAST, preflight=ON)
     cluster.wait_for(2, capacity=2, resource=GPU)
     label = "label", "node", os.environ["NODE_NAME"]
     cluster.kubectl(*label, "nvidia.com/device-plugin.config=five")

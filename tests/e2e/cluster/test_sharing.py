@@ -93,7 +93,7 @@ def test_the_chart_runs_mps_and_an_upgrade_leaves_it_alone(cluster, driver):
 
     gpu, fast = driver.plug(), ["--health-period=200ms"]
     config = "sharing:\n  mps:\n    resources: [{name: nvidia.com/gpu, replicas: 2}]"
-    cluster.install(nvidia=ON | {"config": config}, args=fast)
+    cluster.install(nvidia=ON | {"config": config}, args=fast, preflight=ON)
     cluster.wait_for(2, resource=GPU)
     run_pod(cluster, "pod", limits={GPU: 1})
     ask = "echo get_default_active_thread_percentage | nvidia-cuda-mps-control"
