@@ -1,6 +1,5 @@
 """Publishes a driver's ResourceSlices, and writes only when they are out of date."""
 
-import copy
 import itertools
 import json
 import logging
@@ -8,18 +7,19 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from fastdp.cluster.api import ApiError, Json
+from fastdp.dra import wire
 from fastdp.dra.describe import Style, describe
 from fastdp.dra.eviction import Evictions
 from fastdp.dra.layout import PADDING, PER_CLAIM, PER_SLICE, arrange, padded, slice_count
 from fastdp.dra.resourceapi import GROUP, ResourceApi, kubelet_minor
 from fastdp.dra.rivalry import Rivalry
+from fastdp.dra.wire import Devices
 from fastdp.health.notices import Notice, Notices
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.runtime.logs import WarnOnce
 
 log = logging.getLogger(__name__)
 
-Devices = list[Json]
 Pairs = list[tuple[Devices, Json | None]]
 """Each slice's devices, with the stored slice to put them in."""
 
@@ -46,7 +46,7 @@ class Publisher:
     def watch(self, changed: Callable[[], object]) -> None:
         """Until the server ends the watch. The kubelet deletes our slices whenever it starts."""
         with self._api.version() as version:
-            for _ in self._api.api.watch(_path(version), fieldSelector=self._selector):
+            for _ in self._api.api.watch(wire.path(version), fieldSelector=self._selector):
                 changed()
 
     def sync(self, may_write: Callable[[], bool]) -> None:
@@ -73,7 +73,7 @@ class Publisher:
         """What the server would store of a slice."""
         pool = {"name": self._node, "generation": 1, "resourceSliceCount": 1}
         body = self._slice(version, content, pool, "trial", None)
-        return _content(self._api.api.send("POST", _path(version), body, dryRun="All"))
+        return wire.content(self._api.api.send("POST", wire.path(version), body, dryRun="All"))
 
     def _wanted(self, snapshot: Snapshot) -> Devices:
         shareable = self._style.shareable and "allowMultipleAllocations" not in self._dropped
@@ -98,7 +98,7 @@ class Publisher:
     def _sync(self, version: str, may_write: Callable[[], bool]) -> None:
         api, snapshot = self._api.api, self._snapshot()
         wanted, items = self._wanted(snapshot), snapshot.placement.by_id(self._style.driver)
-        found = api.get(_path(version), fieldSelector=self._selector).get("items", [])
+        found = api.get(wire.path(version), fieldSelector=self._selector).get("items", [])
         self._rivalry.check(found)
         node = cache(lambda: api.get(f"/api/v1/nodes/{self._node}"))
         cuts = {each["name"]: each for each in wanted if items[each["name"]].unit.hardware.cut}
@@ -112,16 +112,17 @@ class Publisher:
             notices = [] if support.counts else [Notice("CheckSettings", counted.NO_GATE)]
         self._notices.post(self._selector, notices)
         # A GPU that moves leaves its old pool first, or two claims could get it.
-        own = [each for each in found if _pool(each).startswith(f"{self._node}/")]
-        for old in (each for each in own if _pool(each) not in pools and may_write()):
-            api.send("DELETE", _path(version, old))
+        own = [each for each in found if wire.pool(each).startswith(f"{self._node}/")]
+        for old in (each for each in own if wire.pool(each) not in pools and may_write()):
+            api.send("DELETE", wire.path(version, old))
         plain = [each for each in wanted if each["name"] not in cuts]
         # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
         pads = spans_pools or (any(map(_is_shareable, plain)) and kubelet_minor(node()) < 35)
         others = [each for each in found if each not in own]
-        self._sync_node(version, plain, others, node, may_write, pads=pads)
+        rest = [each.get("devices", []) for contents in pools.values() for each in contents]
+        self._sync_node(version, plain, others, node, may_write, pads=pads, counted=rest)
         for name, contents in pools.items():
-            olds = sorted((each for each in own if _pool(each) == name), key=_names)
+            olds = sorted((each for each in own if wire.pool(each) == name), key=wire.names)
             self._sync_gpu(version, name, contents, olds, node, may_write)
 
     def _sync_gpu(
@@ -136,16 +137,20 @@ class Publisher:
         """A GPU's own pool is small, so it is written whole."""
         generation = max((each["spec"]["pool"]["generation"] for each in found), default=0)
         pool = {"name": name, "generation": generation, "resourceSliceCount": len(contents)}
-        stored = [(each["spec"]["pool"], _content(each)) for each in found]
-        if stored == [(pool, each) for each in contents] or not may_write():
+        stored = [(each["spec"]["pool"], wire.content(each)) for each in found]
+        if stored == [(pool, self._as_stored(each)) for each in contents] or not may_write():
             return
         pool["generation"] = generation + 1
         for content, old in itertools.zip_longest(contents, found):
             if not content:
-                self._api.api.send("DELETE", _path(version, old))
+                self._api.api.send("DELETE", wire.path(version, old))
             elif self._write(version, content, pool, node()["metadata"]["uid"], old, found):
                 return
         log.info("%s: published the pool %s", self._style.driver, name)
+
+    def _as_stored(self, content: Json) -> Json:
+        devices = self._stored.get(_key(content.get("devices", [])))
+        return content | {"devices": devices} if devices else content
 
     def _sync_node(
         self,
@@ -156,11 +161,13 @@ class Publisher:
         may_write: Callable[[], bool],
         *,
         pads: bool,
+        counted: Sequence[Devices],
     ) -> None:
+        """`counted` has the devices of the other pools' slices."""
         pairs, spare = _pair(wanted, found, PER_SLICE - PER_CLAIM * pads)
         if pads:
             pairs = _pad(pairs, self._style.driver)
-        keys = (_key(devices) for devices, _ in pairs)
+        keys = map(_key, [*(devices for devices, _ in pairs), *counted])
         self._stored = {key: self._stored[key] for key in keys if key in self._stored}
         generation = max((each["spec"]["pool"]["generation"] for each in found), default=0)
         pool = {"name": self._node, "generation": generation, "resourceSliceCount": len(pairs)}
@@ -170,7 +177,7 @@ class Publisher:
             for devices, old in pairs
             if old
             and old["spec"]["pool"] == pool
-            and _devices(old) != self._stored.get(_key(devices), devices)
+            and wire.devices(old) != self._stored.get(_key(devices), devices)
         ]
         behind = [
             (devices, old) for devices, old in pairs if not old or old["spec"]["pool"] != pool
@@ -191,7 +198,7 @@ class Publisher:
             if self._write(version, {"devices": devices}, pool, owner, old, found):
                 return
         for old in spare:
-            self._api.api.send("DELETE", _path(version, old))
+            self._api.api.send("DELETE", wire.path(version, old))
         if outdated or spare:
             log.info(
                 "%s: published %d devices in %d slices", self._style.driver, len(wanted), len(pairs)
@@ -208,16 +215,16 @@ class Publisher:
     ) -> bool:
         """Returns what `_learn` does."""
         devices = content.get("devices", [])
-        dated = content | {"devices": _with_times(devices, _taint_times(found))}
+        dated = content | {"devices": wire.with_times(devices, found)}
         body = self._slice(version, dated, pool, owner, old)
-        written = self._api.api.send("PUT" if old else "POST", _path(version, old), body)
+        written = self._api.api.send("PUT" if old else "POST", wire.path(version, old), body)
         self._rivalry.note(written)
-        return self._learn(devices, _devices(written))
+        return self._learn(devices, wire.devices(written))
 
     def _slice(self, version: str, content: Json, pool: Json, owner: str, old: Json | None) -> Json:
         devices = content["devices"]
         if version == "v1beta1":
-            devices = [{"name": d["name"], "basic": _without(d, "name")} for d in devices]
+            devices = [{"name": d["name"], "basic": wire.without(d, "name")} for d in devices]
         node = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": owner}
         named = (
             old["metadata"]
@@ -263,7 +270,7 @@ def _pair(wanted: Devices, found: Sequence[Json], room: int) -> tuple[Pairs, lis
     """Also returns the slices to delete."""
 
     def rank(stored: Json) -> tuple[int, int, str]:
-        kept = len(devices.keys() & _names(stored))
+        kept = len(devices.keys() & wire.names(stored))
         return -stored["spec"]["pool"]["generation"], -kept, stored["metadata"]["name"]
 
     devices = {each["name"]: each for each in wanted}
@@ -271,7 +278,7 @@ def _pair(wanted: Devices, found: Sequence[Json], room: int) -> tuple[Pairs, lis
     present = found[0]["spec"]["pool"]["resourceSliceCount"] if found else 0
     count = slice_count(len(devices), present, room)
     olds = [*found, *[None] * count][:count]
-    groups = arrange(devices, list(map(_names, olds)), room)
+    groups = arrange(devices, list(map(wire.names, olds)), room)
     pairs = [
         ([devices[name] for name in names], old) for names, old in zip(groups, olds, strict=True)
     ]
@@ -289,7 +296,7 @@ def _pad(pairs: Pairs, driver: str) -> Pairs:
 
 
 def _padding_number(stored: Json | None) -> int | None:
-    names = (name for name in _names(stored) if name.startswith(PADDING))
+    names = (name for name in wire.names(stored) if name.startswith(PADDING))
     return next((int(name.split("-")[2]) for name in names), None)
 
 
@@ -297,65 +304,10 @@ def _is_shareable(device: Json) -> bool:
     return "allowMultipleAllocations" in device
 
 
-def _names(stored: Json | None) -> list[str]:
-    return [each["name"] for each in stored["spec"].get("devices", ())] if stored else []
-
-
 def _moves_a_device(edits: Sequence[tuple[Devices, Json]]) -> bool:
-    holders = {name: old for _, old in edits for name in _names(old)}
+    holders = {name: old for _, old in edits for name in wire.names(old)}
     return any(holders.get(d["name"], old) is not old for devices, old in edits for d in devices)
-
-
-def _devices(stored: Json) -> Devices:
-    """In v1's shape, and without what the server fills in."""
-    devices = [
-        _without(d, "basic") | d.get("basic", {}) for d in stored["spec"].get("devices") or ()
-    ]
-    for device in devices:
-        if "taints" in device:
-            device["taints"] = [_without(taint, "timeAdded") for taint in device["taints"]]
-    return devices
-
-
-def _content(stored: Json) -> Json:
-    """Its devices and counters, where it has any."""
-    content = {"sharedCounters": stored["spec"].get("sharedCounters"), "devices": _devices(stored)}
-    return {key: value for key, value in content.items() if value}
-
-
-def _pool(stored: Json) -> str:
-    return str(stored["spec"]["pool"]["name"])
-
-
-def _taint_times(found: Sequence[Json]) -> dict[tuple[str, str], str]:
-    """When each device got its taint, by the device's name and the taint's effect."""
-    return {
-        (device["name"], taint["effect"]): taint["timeAdded"]
-        for each in found
-        for device in each["spec"].get("devices", ())
-        for taint in device.get("basic", device).get("taints", ())
-        if "timeAdded" in taint
-    }
-
-
-def _with_times(devices: Devices, times: dict[tuple[str, str], str]) -> Devices:
-    """The server dates a taint that has no time, which would restart `tolerationSeconds`."""
-    dated = copy.deepcopy(devices)
-    for device in dated:
-        for taint in device.get("taints", ()):
-            if time := times.get((device["name"], taint["effect"])):
-                taint["timeAdded"] = time
-    return dated
-
-
-def _without(fields: Json, key: str) -> Json:
-    return {name: value for name, value in fields.items() if name != key}
 
 
 def _key(devices: Devices) -> str:
     return json.dumps(devices)
-
-
-def _path(version: str, existing: Json | None = None) -> str:
-    path = f"/apis/{GROUP}/{version}/resourceslices"
-    return f"{path}/{existing['metadata']['name']}" if existing else path

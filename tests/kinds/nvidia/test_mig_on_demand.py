@@ -107,6 +107,14 @@ def test_the_layout_suits_the_release(mig, gpu, api, minor):
     assert real[0]["attributes"]["resource"] == {"string": "nvidia.com/mig-1g.10gb"}
 
 
+def test_padding_whose_taints_are_dropped_is_written_once(mig, gpu, api):
+    api.dropped = ["taints"]
+    mig.start(DYNAMIC)
+    mig.nvidia.plug()
+    until(lambda: len(api.slices()) == 2)
+    assert [method for method, *_ in api.writes()] == ["POST", "POST"]
+
+
 def test_the_nodes_other_devices_are_padded_too(mig, gpu, api):
     """A request can go on from a GPU's own pool to the node's."""
     mig.nvidia.change(mig.nvidia.plug(), mig=-1)
