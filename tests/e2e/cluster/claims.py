@@ -11,11 +11,15 @@ def create(cluster, example, name=None, **request):
     """The keywords add fields to the claim's request."""
     text = (REPO / f"examples/dra/{example}.yaml").read_text()
     text = text.replace("image: busybox", "image: localhost/busybox:lab")
-    if "resource.k8s.io/v1" not in cluster.kubectl("api-versions").split():
-        text = text.replace("k8s.io/v1", "k8s.io/v1beta1").replace("exactly:\n          ", "")
+    has_v1 = "resource.k8s.io/v1" in cluster.kubectl("api-versions").split()
     for manifest in yaml.safe_load_all(text.replace(f"ame: {example}", f"ame: {name or example}")):
-        if request and manifest["kind"] == "ResourceClaim":
-            manifest["spec"]["devices"]["requests"][0]["exactly"] |= request
+        if manifest["kind"] == "ResourceClaim":
+            requests = manifest["spec"]["devices"]["requests"]
+            requests[0]["exactly"] |= request
+            if not has_v1:
+                manifest["apiVersion"] += "beta1"
+                for each in requests:
+                    each |= each.pop("exactly")
         cluster.kubectl("create", "-f-", manifest=manifest)
 
 
