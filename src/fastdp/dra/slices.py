@@ -119,8 +119,8 @@ class Publisher:
         # A kubelet is never newer than its scheduler, and 1.35 needs no padding.
         pads = spans_pools or (any(map(_is_shareable, plain)) and kubelet_minor(node()) < 35)
         others = [each for each in found if each not in own]
-        rest = [each.get("devices", []) for contents in pools.values() for each in contents]
-        self._sync_node(version, plain, others, node, may_write, pads=pads, counted=rest)
+        elsewhere = [each.get("devices", []) for contents in pools.values() for each in contents]
+        self._sync_node(version, plain, others, node, may_write, pads=pads, elsewhere=elsewhere)
         for name, contents in pools.items():
             olds = sorted((each for each in own if wire.pool(each) == name), key=wire.names)
             self._sync_gpu(version, name, contents, olds, node, may_write)
@@ -149,6 +149,7 @@ class Publisher:
         log.info("%s: published the pool %s", self._style.driver, name)
 
     def _as_stored(self, content: Json) -> Json:
+        """The server may drop fields, so what we sent would always look out of date."""
         devices = self._stored.get(_key(content.get("devices", [])))
         return content | {"devices": devices} if devices else content
 
@@ -161,13 +162,13 @@ class Publisher:
         may_write: Callable[[], bool],
         *,
         pads: bool,
-        counted: Sequence[Devices],
+        elsewhere: Sequence[Devices],
     ) -> None:
-        """`counted` has the devices of the other pools' slices."""
+        """`elsewhere` has the devices of the GPUs' own pools, which `_stored` must not forget."""
         pairs, spare = _pair(wanted, found, PER_SLICE - PER_CLAIM * pads)
         if pads:
             pairs = _pad(pairs, self._style.driver)
-        keys = map(_key, [*(devices for devices, _ in pairs), *counted])
+        keys = map(_key, [*(devices for devices, _ in pairs), *elsewhere])
         self._stored = {key: self._stored[key] for key in keys if key in self._stored}
         generation = max((each["spec"]["pool"]["generation"] for each in found), default=0)
         pool = {"name": self._node, "generation": generation, "resourceSliceCount": len(pairs)}
