@@ -11,6 +11,7 @@
  *   chip GPU-UUID MAJOR MINOR
  *   ecc GPU-UUID UNCORRECTED REMAP-PENDING REMAP-FAILED
  *   fabric GPU-UUID RETURN-CODE STATE STATUS HEALTH-MASK CLIQUE
+ *   load GPU-UUID PERCENT DECODER-PERCENT MIB MILLIWATTS MHZ THROTTLE-BITS    (or none of these is known)
  *   process GPU-UUID PID MIB PERCENT GI CI
  *
  * STATE is ok, lost, hung, locked (hung for as long as the process lives), crash, slow (to give the
@@ -263,6 +264,43 @@ nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t d, nvmlTemperatureSensors_t s
 	return NVML_SUCCESS;
 }
 
+typedef struct { unsigned busy, decoder, mib, milliwatts, mhz, throttles; } Load;
+
+static nvmlReturn_t load(nvmlDevice_t d, Load *to)
+{
+	char rest[LINE];
+	LOOK(d);
+	if (!find("load", d->uuid, 0, rest))
+		return NVML_ERROR_NOT_SUPPORTED;
+	sscanf(rest, "%u %u %u %u %u %u", &to->busy, &to->decoder, &to->mib, &to->milliwatts, &to->mhz, &to->throttles);
+	return NVML_SUCCESS;
+}
+
+#define LOAD(device) Load l; TRY(load(device, &l))
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t d, nvmlUtilization_t *to)
+{
+	LOOK(d);
+	LOAD(d);
+	*to = (nvmlUtilization_t){.gpu = l.busy, .memory = l.busy / 2};
+	return now.mig > 0 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t d, nvmlMemory_v2_t *to)
+{
+	LOOK(d);
+	LOAD(d);
+	to->total = now.mib << 20, to->used = (unsigned long long)l.mib << 20, to->free = to->total - to->used;
+	return to->version == nvmlMemory_v2 ? NVML_SUCCESS : NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+}
+
+nvmlReturn_t nvmlDeviceGetEncoderUtilization(nvmlDevice_t d, unsigned *to, unsigned *us) { LOAD(d); *to = 0, *us = 167000; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetDecoderUtilization(nvmlDevice_t d, unsigned *to, unsigned *us) { LOAD(d); *to = l.decoder, *us = 167000; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t d, unsigned *to) { LOAD(d); *to = l.milliwatts; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t d, unsigned long long *to) { LOAD(d); *to = 60ULL * l.milliwatts; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t d, nvmlClockType_t type, unsigned *to) { LOAD(d); *to = type == NVML_CLOCK_MEM ? 2619 : l.mhz; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t d, unsigned long long *to) { LOAD(d); *to = l.throttles; return NVML_SUCCESS; }
+
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t d, unsigned *current, unsigned *pending)
 {
 	LOOK(d);
@@ -373,6 +411,8 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *to)
 }
 
 #ifndef OLD_DRIVER
+nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t d, unsigned long long *to) { LOAD(d); *to = l.throttles; return NVML_SUCCESS; }
+
 nvmlReturn_t nvmlDeviceGetAddressingMode(nvmlDevice_t d, nvmlDeviceAddressingMode_t *to)
 {
 	LOOK(d);

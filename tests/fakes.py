@@ -268,6 +268,10 @@ class ApiServer:
             return 200, body
         if method == "PATCH" and path == "/api/v1/nodes/n1/status":
             self.node["status"] = body["status"]
+            if annotations := body["metadata"].get("annotations"):
+                self.edit_node(
+                    annotations=self.node["metadata"].get("annotations", {}) | annotations
+                )
             return 200, self.node
         if path == "/apis/resource.k8s.io" and self.versions:
             return 200, {"versions": [{"version": each} for each in self.versions]}

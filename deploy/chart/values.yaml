@@ -86,6 +86,7 @@ podMonitor:
 prometheusRule:
   enabled: false # in one release for each cluster
   labels: {}
+  dcgmNames: false # Also records the telemetry under dcgm-exporter's names.
 # A ConfigMap with the Grafana dashboard. Grafana's sidecar looks for the label grafana_dashboard.
 dashboard:
   enabled: false # in one release for each cluster
@@ -100,6 +101,18 @@ nodeCordons:
   # Cordons by the Node annotation cordon.fastdp/DEVICE=reason.
   # Adds get, list and watch on nodes, and create and patch on Events.
   enabled: false
+
+nodeReport:
+  # Lists each node's GPUs in an annotation on its Node, for `kubectl fastdp`: see docs/kubectl.md.
+  # It turns on events and nodeCordons, and needs no right besides theirs.
+  enabled: false
+
+telemetry:
+  # Reads each GPU's sensors, and finds idle GPUs: see docs/telemetry.md.
+  # It mounts the root cgroup read-only, where xe shows its VRAM. Prometheus needs query.expose.
+  enabled: false
+  period: 15s
+  idleAfter: 30m
 
 admissionPolicy:
   # When the pods have a token, confines each one's writes to its own node. Needs Kubernetes 1.30.

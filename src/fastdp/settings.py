@@ -67,6 +67,7 @@ class Resource:
     extra: Extra = field(default_factory=Extra)
     on_demand: bool = False  # It is registered only once it has a device.
     expected: bool = False  # It is on demand, yet was asked for by name.
+    expects: tuple[str, int] | None = None  # Its name in the config, and the GPUs to find.
     avoids_dra: bool = False  # It stays with the device plugin API under --dra.
     pre_start: Callable[[list[Device]], object] | None = None
     kind: str = field(default="", compare=False)  # The name of the kind that made `source`.
@@ -113,6 +114,9 @@ class ObserveConfig(NamedTuple):
     listen: tuple[str, int] | None  # The address and port for /health and /metrics.
     usage: bool
     sample_period: float
+    telemetry: bool
+    telemetry_period: float
+    idle_after: float
 
 
 class ClusterConfig(NamedTuple):
@@ -122,6 +126,8 @@ class ClusterConfig(NamedTuple):
     delete_rejected: bool
     events: bool
     cordons: bool
+    report: bool
+    pod: str  # NAMESPACE/NAME of our own pod, for the report. It may be empty.
 
     @property
     def is_used(self) -> bool:

@@ -19,6 +19,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} has vanished"
+      # The wait is for a driver that loads after fastdp has started.
+      - alert: TooFewGpus
+        expr: max by (node, resource) (fastdp_gpus_expected - fastdp_gpus_found) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} lacks {{ $value }} of the GPUs that {{ $labels.resource }} expects"
+      - alert: GpuIdle
+        expr: max by (node, device, address, namespace, pod) (fastdp_gpu_wasted_seconds_total) / 3600 > 0
+        labels: {severity: info}
+        annotations:
+          summary: '{{ $labels.namespace }}/{{ $labels.pod }} has left {{ $labels.device }} on {{ $labels.node }} idle: {{ printf "%.1f" $value }} GPU-hours lost'
       - alert: GpuNotServed
         expr: max by (node, address, reason) (fastdp_gpu_unserved{cause="unusable"})
         for: 15m
@@ -82,7 +94,7 @@ groups:
         annotations:
           summary: "fastdp on {{ $labels.node }} has refused an edit of its config"
       - alert: FastdpNotice
-        expr: max by (node, reason) (fastdp_notices{reason!~"CheckSettings|HealingStopped"})
+        expr: max by (node, reason) (fastdp_notices{reason!~"CheckSettings|HealingStopped|TooFewGpus"})
         for: 5m
         labels: {severity: warning}
         annotations:

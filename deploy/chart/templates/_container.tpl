@@ -5,6 +5,10 @@
 {{- if include "fastdp.usesApi" . }}
 - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
 {{- end }}
+{{- if (.Values.nodeReport).enabled }}
+- {name: FASTDP_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+- {name: FASTDP_POD, value: "{{ .Release.Namespace }}/$(FASTDP_POD_NAME)"}
+{{- end }}
 {{- if ne .Values.stateDir "/var/lib/fastdp" }}
 - {name: FASTDP_STATE_DIR, value: {{ quote .Values.stateDir }}}
 {{- end }}

@@ -52,7 +52,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{- end }}
 
 {{- define "fastdp.usesEvents" -}}
-{{ if or .Values.events.enabled (.Values.heal).means }}yes{{ end }}
+{{ if or .Values.events.enabled (.Values.nodeReport).enabled (.Values.heal).means }}yes{{ end }}
 {{- end }}
 
 {{- define "fastdp.seesProcesses" -}}
@@ -61,7 +61,7 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 
 {{- define "fastdp.watchesNode" -}}
 {{- $selects := regexMatch `(?i)node[-_ ]?selector["']?\s*:` (include "fastdp.settings" .) }}
-{{- if or .Values.nodeCordons.enabled (include "fastdp.heals.evict" .) $selects (include "fastdp.nvidia.named" .) }}yes{{ end }}
+{{- if or .Values.nodeCordons.enabled (.Values.nodeReport).enabled (include "fastdp.heals.evict" .) $selects (include "fastdp.nvidia.named" .) }}yes{{ end }}
 {{- end }}
 
 {{/* The revision that turns DRA off keeps its rights, so that its pods can withdraw the slices. */}}
@@ -78,6 +78,10 @@ labels: {{ include "fastdp.labels" (list . dict) }}
 {{ if or .Values.usage.enabled (has "evict" .Values.enforce.means) }}yes{{ end }}
 {{- end }}
 
+{{- define "fastdp.readsCgroups" -}}
+{{ if or .Values.dra.enabled (has "evict" .Values.enforce.means) (.Values.telemetry).enabled }}yes{{ end }}
+{{- end }}
+
 {{- define "fastdp.usesQuery" -}}
 {{ if or .Values.query.enabled .Values.query.expose .Values.usage.enabled }}yes{{ end }}
 {{- end }}
@@ -91,7 +95,7 @@ paths:
   - {name: registry, path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
   - {name: cdi, path: {{ quote .Values.cdi.dir }}}
   - {name: state, path: {{ quote .Values.stateDir }}}
-  {{- if or .Values.dra.enabled (has "evict" .Values.enforce.means) }}
+  {{- if include "fastdp.readsCgroups" . }}
   - {name: cgroup, path: /sys/fs/cgroup, at: /host/cgroup, readOnly: {{ not (has "limit" .Values.enforce.means) }}, type: Directory}
   {{- end }}
   - {name: pod-resources, path: {{ printf "%s/pod-resources" .Values.kubeletDir | quote }}, readOnly: true}
@@ -148,7 +152,7 @@ paths:
 {{- if .Values.cdi.enabled }}
 - --cdi
 {{- end }}
-{{- if or .Values.dra.enabled (has "evict" .Values.enforce.means) }}
+{{- if include "fastdp.readsCgroups" . }}
 - --cgroup-root=/host/cgroup
 {{- end }}
 {{- if .Values.dra.enabled }}
@@ -209,6 +213,14 @@ paths:
 {{- end }}
 {{- if .Values.nodeCordons.enabled }}
 - --node-cordons
+{{- end }}
+{{- if (.Values.nodeReport).enabled }}
+- --node-report
+{{- end }}
+{{- if (.Values.telemetry).enabled }}
+- --telemetry
+- --telemetry-period={{ .Values.telemetry.period | default "15s" }}
+- --idle-after={{ .Values.telemetry.idleAfter | default "30m" }}
 {{- end }}
 {{- range .Values.args }}
 - {{ quote . }}

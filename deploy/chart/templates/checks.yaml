@@ -43,6 +43,9 @@
 {{- if and .Values.dra.evict (include "fastdp.heals.evict" .) }}
 {{- fail "heal.means: evict takes the place of dra.evict, so turn that off" }}
 {{- end }}
+{{- if and .Values.prometheusRule.dcgmNames (not .Values.prometheusRule.enabled) }}
+{{- fail "prometheusRule.dcgmNames needs prometheusRule.enabled" }}
+{{- end }}
 {{- if and .Values.podMonitor.enabled (not .Values.query.expose) }}
 {{- fail "podMonitor.enabled needs query.expose" }}
 {{- end }}
@@ -72,7 +75,7 @@
 {{- $flags = merge $flags (dict "dra" "dra.enabled" "events" "events.enabled" "node-cordons" "nodeCordons.enabled" "node-labels" "nodeLabels.enabled" "delete-rejected-pods" "deleteRejectedPods" "enforce" "enforce.means") }}
 {{- end }}
 {{- if not (contains "-kubeconfig" $args) }}
-{{- $_ := set $flags "heal" "heal.means" }}
+{{- $flags = merge $flags (dict "heal" "heal.means" "node-report" "nodeReport.enabled") }}
 {{- end }}
 {{- if not .Values.extraVolumeMounts }}
 {{- $flags = merge $flags (dict "state-dir" "stateDir" "device-plugin-path" "devicePluginPath" "plugin-directory" "devicePluginPath" "kubelet-dir" "kubeletDir" "cdi-dir" "cdi.dir") }}

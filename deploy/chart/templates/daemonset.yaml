@@ -14,7 +14,9 @@ spec:
   updateStrategy: {{ include "fastdp.updateStrategy" . }}
   template:
     metadata:
-      labels: {{ include "fastdp.labels" (list . .Values.podLabels) }}
+      {{- /* By this label, `kubectl fastdp` finds out whether a report's author still runs. */}}
+      {{- $labels := ternary (dict "fastdp/node-report" "true") dict (not (empty (.Values.nodeReport).enabled)) }}
+      labels: {{ include "fastdp.labels" (list . (merge $labels (.Values.podLabels | default dict))) }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}

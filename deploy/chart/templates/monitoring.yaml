@@ -27,7 +27,11 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{ include "fastdp.labels" (list . .Values.prometheusRule.labels) }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $files := ternary (list "alerts" "dcgm") (list "alerts") (not (empty .Values.prometheusRule.dcgmNames)) }}
+  groups:
+    {{- range $files }}
+    {{- ($.Files.Get (printf "files/%s.yaml" .) | fromYaml).groups | toYaml | nindent 4 }}
+    {{- end }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 {{- $labels := merge (dict) (.Values.dashboard.labels | default dict) (dict "grafana_dashboard" "1") }}

@@ -36,13 +36,17 @@ spec:
     - message: fastdp may change only its own node
       reason: Forbidden
       expression: variables.resource != 'nodes' || request.name == variables.node
-    - message: fastdp may change only its node's labels, and the condition DevicesUnhealthy
+    - message: fastdp may change only its node's labels, its report, and the condition DevicesUnhealthy
       reason: Forbidden
       expression: >-
         variables.resource != 'nodes' || (
-        {{- range list "?spec" "metadata.?annotations" "metadata.?finalizers" "metadata.?ownerReferences" "status.?capacity" "status.?allocatable" "status.?addresses" "status.?daemonEndpoints" "status.?nodeInfo" "status.?images" "status.?volumesInUse" "status.?volumesAttached" }}
+        {{- range list "?spec" "metadata.?finalizers" "metadata.?ownerReferences" "status.?capacity" "status.?allocatable" "status.?addresses" "status.?daemonEndpoints" "status.?nodeInfo" "status.?images" "status.?volumesInUse" "status.?volumesAttached" }}
         variables.new.{{ . }} == variables.old.{{ . }} &&
         {{- end }}
+        {{- /* An old pod may still report during the update that turns that off. */}}
+        variables.both.all(one, variables.both.all(other,
+        one.metadata.?annotations.orValue({}).all(key, key == 'report.fastdp/v1' ||
+        other.metadata.?annotations[?key] == one.metadata.?annotations[?key]))) &&
         {{- if not .Values.nodeLabels.enabled }}
         variables.new.metadata.?labels == variables.old.metadata.?labels &&
         {{- end }}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from fastdp.inventory.terms import Allocation
-from fastdp.model import Container
+from fastdp.model import Container, Pod
 
 TOLERANCE = 0.02  # A pod that keeps exactly to its compute share still jitters around it.
 
@@ -57,6 +57,18 @@ def by_container(allocations: Iterable[Allocation]) -> dict[Container, list[Allo
         for container in each.holder.containers:
             found[container].append(each)
     return dict(found)
+
+
+def by_pod(allocations: Iterable[Allocation]) -> dict[Pod, float]:
+    """Each pod's part of one device. Pods that have a claim in common divide it among them."""
+    found = defaultdict(list)
+    for each in allocations:
+        for pod in each.holder.pods:
+            found[pod].append(each)
+    return {
+        pod: part_of(own) / max(len(each.holder.pods) for each in own)
+        for pod, own in sorted(found.items())
+    }
 
 
 def part_of(allocations: Iterable[Allocation]) -> float:

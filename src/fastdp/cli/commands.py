@@ -10,7 +10,7 @@ from fastdp.runtime import logs
 from fastdp.settings import Resource
 
 _ON_A_DEVICE = ("cordon", "uncordon", "drain", "repair", "clear")
-_COMMANDS = ("list", "status", "check", *_ON_A_DEVICE, "pause", "resume", "mps", "demo")
+_COMMANDS = "list", "status", "check", *_ON_A_DEVICE, "pause", "resume", "mps", "leftovers", "demo"
 _USAGE = """\
 fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp list [--json] [flags]    show each device, and its resource or why it is skipped
@@ -21,6 +21,7 @@ fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp clear DEVICE             end a lasting fault or a quarantine, or forget a missing GPU
   fastdp pause|resume             let go of NVIDIA's driver, as for a reset, or take it up again
   fastdp mps                      run NVIDIA's MPS control daemons for the daemon; the chart does
+  fastdp leftovers list|delete    a node's part of `kubectl fastdp uninstall`
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 
@@ -84,6 +85,12 @@ def run(
 
             logs.start()
             tender.run(given.state_dir, to_config(given).host)
+        case ["leftovers", "list" | "delete" as verb]:
+            from fastdp.cli import leftovers
+
+            leftovers.run(to_config_anywhere(given), delete=verb == "delete")
+        case ["leftovers"]:
+            raise Error("leftovers needs list or delete")
         case ["demo"]:
             from fastdp.cli import demo
 

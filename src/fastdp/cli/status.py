@@ -55,6 +55,7 @@ def _merge(one: Record, other: Record) -> Record:
     devices = [device for device in other["devices"] if device["resource"] not in served]
     names = {device["name"] for device in devices}
     every = names | {device["name"] for device in one["devices"]}
+    gpus = {gpu["address"]: gpu for state in (other, one) for gpu in state.get("gpus", ())}
     return {
         "devices": one["devices"] + devices,
         "other_holders": [h for h in _other_holders(one, other) if h["name"] not in every],
@@ -65,6 +66,7 @@ def _merge(one: Record, other: Record) -> Record:
         "sampled": one["sampled"] or other["sampled"],
         "usage": one["usage"] + [use for use in other["usage"] if use["device"] in names],
         "evictions": one["evictions"] + other["evictions"],
+        **({"gpus": list(gpus.values())} if "gpus" in one.keys() | other.keys() else {}),
     }
 
 
@@ -145,6 +147,10 @@ def _problems(state: Record) -> Iterator[str]:
         )
     for gpu in state.get("unserved", ()):
         yield f"The GPU at {gpu['address']} is not served: {gpu['reason']}."
+    for gpu in state.get("gpus", ()):
+        for idle in gpu["idle"]:
+            pod = Pod(idle["namespace"], idle["pod"])
+            yield f"{gpu['name']} is idle: {pod} has not used it since {idle['since']}."
     for notice in state.get("notices", ()):
         yield f"{notice['reason']}, since {notice['since']}: {notice['message']}."
 

@@ -14,7 +14,7 @@ from fastdp.runtime.text import one_line
 
 TYPE = "DevicesUnhealthy"
 HEARTBEAT = 300.0  # Seconds. An older heartbeat shows that no fastdp keeps the condition.
-_STANDBY_PERIOD = 1.0  # Seconds. Nothing wakes the worker when the other instance goes.
+STANDBY_PERIOD = 1.0  # Seconds. Nothing wakes the worker when the other instance goes.
 
 
 class Servers(Protocol):
@@ -28,6 +28,7 @@ def summarize(snapshot: Snapshot, roster: Roster) -> Json:
     devices = [(item.unit, snapshot.faults_of(item)) for item in snapshot.placement.items]
     listed = {unit.key for unit, _ in devices}
     faulty = [f"{gpu}: missing" for gpu in roster.missing(snapshot) if gpu.key not in listed]
+    faulty += map(str, roster.never_seen(snapshot))
     cordoned: list[str] = []
     for unit, faults in devices:
         if faults:
@@ -42,7 +43,7 @@ def summarize(snapshot: Snapshot, roster: Roster) -> Json:
     return {
         "status": str(bool(faulty)),
         "reason": "RebootRequired" if needs_reboot else reason,
-        "message": one_line(". ".join([counts, *faulty, *cordoned]))[:MAX_MESSAGE],
+        "message": one_line(". ".join([counts, *dict.fromkeys(faulty), *cordoned]))[:MAX_MESSAGE],
     }
 
 
@@ -56,29 +57,40 @@ class Condition:
         servers: Servers,
     ) -> None:
         self._api, self._node, self._servers = api, node, servers
-        self._snapshot, self._roster = snapshot, roster
+        self._snapshot, self._roster, self._path = snapshot, roster, f"/api/v1/nodes/{node}"
+
+    def wanted(self) -> Json | None:
+        """None while another instance keeps the condition."""
+        snapshot = self._snapshot()
+        is_ours = _is_in_charge(snapshot.placement, self._servers)
+        return summarize(snapshot, self._roster) if is_ours else None
 
     def sync(self) -> float:
         """Returns the seconds until it must run again."""
-        if not _is_in_charge(self._snapshot().placement, self._servers):
-            return _STANDBY_PERIOD
-        path, now = f"/api/v1/nodes/{self._node}", time.time()
-        conditions = self._api.get(path).get("status", {}).get("conditions", ())
-        old: Json = next((each for each in conditions if each["type"] == TYPE), {})
-        new = summarize(self._snapshot(), self._roster)
-        is_fresh = old.get("lastHeartbeatTime", "") > timestamp(now - HEARTBEAT / 2)
+        if not self.wanted():
+            return STANDBY_PERIOD
+        old, new = self.stored(), summarize(self._snapshot(), self._roster)
+        is_fresh = old.get("lastHeartbeatTime", "") > timestamp(time.time() - HEARTBEAT / 2)
         if is_fresh and new.items() <= old.items():
             return HEARTBEAT / 2
+        self.write(old, new, "fastdp")
+        return HEARTBEAT
+
+    def stored(self) -> Json:
+        conditions = self._api.get(self._path).get("status", {}).get("conditions", ())
+        return next((each for each in conditions if each["type"] == TYPE), {})
+
+    def write(self, old: Json, new: Json, manager: str, **metadata: object) -> None:
+        now = timestamp(time.time())
         since = old.get("lastTransitionTime") if old.get("status") == new["status"] else None
-        times = {"lastHeartbeatTime": timestamp(now), "lastTransitionTime": since or timestamp(now)}
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
         node = {
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": self._node},
+            "metadata": {"name": self._node, **metadata},
             "status": {"conditions": [{"type": TYPE, **new, **times}]},
         }
-        self._api.send("PATCH", f"{path}/status", node, fieldManager="fastdp", force="true")
-        return HEARTBEAT
+        self._api.send("PATCH", f"{self._path}/status", node, fieldManager=manager, force="true")
 
 
 def _is_in_charge(placement: Placement, servers: Servers) -> bool:

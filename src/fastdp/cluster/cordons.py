@@ -64,6 +64,11 @@ class NodeCordons:
                 self._writer.save(self._path, fields, "the node's cordons")
             self._cordons = cordons
 
+    def targets(self) -> dict[str, tuple[str, ...]]:
+        """The names under which each annotation cordons. Every later snapshot shows them."""
+        self.apply()
+        return {name: _targets(name, each) for name, each in (self._cordons or {}).items()}
+
     def _read(self, annotations: Mapping[str, str]) -> dict[str, Cordon]:
         cordons = {}
         for key, text in sorted(annotations.items()):  # A drain sorts last, and so wins.
@@ -93,11 +98,15 @@ def _pin(name: str, cordon: Cordon, entries: Sequence[Entry]) -> Cordon:
 
 def _faults(cordons: Mapping[str, Cordon]) -> Faults:
     faults: dict[str, tuple[Fault, ...]] = {}
-    for name, (reason, since, targets, drains) in cordons.items():
-        cordon = cordon_fault(reason, since, drains=drains, how=" by annotation")
-        for target in targets or [_spelled_out(name)]:
+    for name, each in cordons.items():
+        cordon = cordon_fault(each.reason, each.since, drains=each.drains, how=" by annotation")
+        for target in _targets(name, each):
             faults[target] = (*faults.get(target, ()), cordon)
     return faults
+
+
+def _targets(name: str, cordon: Cordon) -> tuple[str, ...]:
+    return cordon.targets or (_spelled_out(name),)
 
 
 def _spelled_out(name: str) -> str:

@@ -162,6 +162,9 @@ def _observe(given: Flags) -> settings.ObserveConfig:
     if given.usage and not given.query_port:
         raise Error("--usage needs --query-port, which is where it shows")
     return settings.ObserveConfig(
+        telemetry=given.telemetry,
+        telemetry_period=given.telemetry_period,
+        idle_after=given.idle_after,
         probe_port=given.probe_port,
         query_port=given.query_port,
         query_addr=given.query_addr.strip("[]") or "127.0.0.1",
@@ -172,8 +175,9 @@ def _observe(given: Flags) -> settings.ObserveConfig:
 
 
 def _cluster(given: Flags, heal: settings.HealConfig) -> settings.ClusterConfig:
-    if given.node_cordons and "cordon" in given.disable_checks:
-        raise Error("--node-cordons does not go with --disable-checks cordon")
+    for flag, used in ("node-cordons", given.node_cordons), ("node-report", given.node_report):
+        if used and "cordon" in given.disable_checks:
+            raise Error(f"--{flag} does not go with --disable-checks cordon")
     node = (given.hostname_override or os.environ.get("NODE_NAME", "")).strip().lower()
     labels: dict[str, str] = {}
     for item in filter(str.strip, (given.node_labels or "").split(",")):
@@ -186,8 +190,10 @@ def _cluster(given: Flags, heal: settings.HealConfig) -> settings.ClusterConfig:
         node=node,
         labels=None if given.node_labels is None else tuple(labels.items()),
         delete_rejected=given.delete_rejected_pods,
-        events=given.events or heal.uses_api,
-        cordons=given.node_cordons or "evict" in heal.means,
+        events=given.events or given.node_report or heal.uses_api,
+        cordons=given.node_cordons or given.node_report or "evict" in heal.means,
+        report=given.node_report,
+        pod=os.environ.get("FASTDP_POD", "").strip(),
     )
 
 

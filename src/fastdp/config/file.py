@@ -17,6 +17,7 @@ Selector = Mapping[str, str]
 Matcher = Callable[[Selector], bool | None]
 """Whether this node has a selector's labels. None if that is not known yet."""
 
+_MAX_EXPECTED = 256
 _NO_DOMAIN = (
     f"no --domain is given, so devices are offered as {DOMAIN}/NAME; generic-device-plugin 0.2 and "
     "later say devic.es/NAME. Pass the --domain that your pods ask for"
@@ -65,8 +66,8 @@ def _entries(
     if not top.get("devices"):
         top.warn_of(["domain"], "without 'devices'")
     for value in top.items("resources"):
-        keys = "name", *kinds.KINDS, "shares", "policy", "memory", "extra", "api", "nodeSelector"
-        yield value.fields(*keys), _resource
+        keys = "name", *kinds.KINDS, "shares", "policy", "memory", "expect", "extra"
+        yield value.fields(*keys, "api", "nodeSelector"), _resource
     for value in top.items("devices"):
         yield value.fields("name", "groups", "api", "nodeSelector"), partial(_device, domain=domain)
 
@@ -109,8 +110,9 @@ def _resource(fields: Fields, config: Config) -> Resource:
     if len(chosen) != 1:
         raise fields.parent.error(f"{name} needs exactly one of {', '.join(map(repr, keys))}")
     key, kind = chosen[0], kinds.load(chosen[0])
-    for option in ("shares", "memory"):
-        if (given := fields.get(option)) and option not in kind.options:
+    allowed = *kind.options, *["expect"] * kind.is_hardware
+    for option in ("shares", "memory", "expect"):
+        if (given := fields.get(option)) and option not in allowed:
             raise given.error(f"{option!r} does not go with {key!r}")
     shares, extra = fields.get("shares"), fields.get("extra")
     return Resource(
@@ -121,9 +123,16 @@ def _resource(fields: Fields, config: Config) -> Resource:
         shares_origin=f"{shares.where}: shares" if shares else "--shared-dev-num",
         policy=fields.read("policy", partial(values.choice, choices=POLICIES), defaults.policy),
         memory=fields.read("memory", values.size, None),
+        expects=fields.read("expect", lambda text: (name, _expected(text)), None),
         extra=_extra(extra, config.host) if extra else Extra(),
         avoids_dra=_avoids_dra(fields, config),
     )
+
+
+def _expected(text: str) -> int:
+    if (count := values.number(text, least=0)) > _MAX_EXPECTED:
+        raise Error(f"{count}: the most is {_MAX_EXPECTED}")
+    return count
 
 
 def _device(fields: Fields, config: Config, domain: str | None) -> Resource:

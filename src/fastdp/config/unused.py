@@ -30,6 +30,7 @@ def flags(given: Flags, config: Config) -> Iterator[str]:
         "heal-fleet-limit": (given.heal and given.heal_lease, "without --heal and its lease"),
         "heal-retry": ("repair" in given.heal, "without --heal repair"),
         "sample-period": (given.usage or evicts, "without --usage or --enforce evict"),
+        "telemetry-period idle-after": (given.telemetry, "without --telemetry"),
         "query-addr": (given.query_port, "without --query-port"),
         "monitoring-mode": (given.enable_monitoring, "without --enable-monitoring"),
         "domain": (given.device or config.file, "without --device or --config"),

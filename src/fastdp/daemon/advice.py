@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fastdp.daemon.unserved import unserved
 from fastdp.health.notices import Notice, Notices
 from fastdp.health.roster import Roster
+from fastdp.inventory.expected import shortfalls
 from fastdp.inventory.missing import missing_devices
 from fastdp.inventory.placement import Placement
 from fastdp.inventory.snapshot import Snapshot
@@ -31,7 +32,7 @@ class Advisor:
 
     def note(self, snapshot: Snapshot) -> None:
         cordons = snapshot.causes.get("cordon"), snapshot.causes.get("annotation")
-        seen = snapshot.placement, cordons, snapshot.reservations.keys()
+        seen = snapshot.placement, cordons, snapshot.reservations.keys(), shortfalls(snapshot)
         if seen != self._seen:
             self._seen = seen
             self.worker.wake()
@@ -65,7 +66,8 @@ class Advisor:
             for unit, kind, *_ in snapshot.placement.entries
             for text in kind.warnings(unit)
         ]
-        self._notices.post(self, [*(Notice("CheckSettings", text) for text in texts), *ailing])
+        lacking = (Notice("TooFewGpus", str(each)) for each in shortfalls(snapshot))
+        self._notices.post(self, [*(Notice("CheckSettings", t) for t in texts), *ailing, *lacking])
 
 
 def warnings(config: Config, placement: Placement) -> list[str]:

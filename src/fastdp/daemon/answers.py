@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fastdp.daemon import listing
 from fastdp.daemon.core import Core
 from fastdp.health import clearing
+from fastdp.health.cordons import Cordons
 from fastdp.inventory.capabilities import HoldsDriver
 from fastdp.inventory.lookup import look_up
 from fastdp.inventory.placement import reached_by
@@ -25,6 +26,7 @@ class Answers:
             "look_up": self._look_up,
             "reach": self._reach,
             "clear": self._clear,
+            "uncordon": self._uncordon,
             "status": self._status,
             "pause": lambda _: self._with_drivers(lambda kind: kind.pause()),
             "resume": lambda _: self._with_drivers(lambda kind: kind.resume()),
@@ -63,6 +65,14 @@ class Answers:
             return pardoned
         forgotten = clearing.forget(core.snapshot(), core.roster, core.reconciler.unlist, name)
         return pardoned + (forgotten or clearing.clear(core.snapshot, core.health.table, name))
+
+    def _uncordon(self, name: str) -> list[str]:
+        """Removes the cordon files of that very device, and returns their names."""
+        cordons = Cordons(self._core.config.state_dir)
+        matches = look_up(self._core.snapshot().placement.entries, name)
+        removed = [each for each in matches or [name] if cordons.remove(each)]
+        self._core.health.read_cordons()
+        return removed
 
     def _repair(self, name: str) -> Record | None:
         try:

@@ -1,7 +1,8 @@
 """Wires the features that talk to the API server. The default daemon never imports this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from fastdp.cluster import condition, labels
 from fastdp.cluster.announcer import Announcer
@@ -16,6 +17,9 @@ from fastdp.inventory.capabilities import LabelsNode
 from fastdp.model import is_lost
 from fastdp.runtime.periodic import Periodic
 
+if TYPE_CHECKING:
+    from fastdp.report import Report
+
 
 class Cluster:
     def __init__(self, core: Core) -> None:
@@ -25,6 +29,7 @@ class Cluster:
         self.workers: dict[str, Periodic] = {}
         """To be started once the resources are on offer."""
         self._labels: NodeLabels | None = None
+        self._reporter: Periodic | None = None
         if config.events:
             self._announce()
         if config.events or (core.config.dra and core.config.dra.evict):
@@ -38,6 +43,29 @@ class Cluster:
     def record(self, event: Event) -> None:
         if self._core.config.cluster.events:
             self._recorder.record(event)
+        self.report_soon()  # Each step of healing has an Event.
+
+    def report_soon(self, _: object = None) -> None:
+        if self._reporter:
+            self._reporter.wake()
+
+    def report(
+        self, describe: Callable[[], "Report"], verbs: Mapping[str, Callable[[str], object]]
+    ) -> Periodic:
+        """Returns the worker that keeps the report, and the condition with it."""
+        from fastdp.cluster.report import Reporter
+
+        core, reporter = self._core, Reporter(self._condition, self._watch, describe, verbs)
+        period = min(core.config.check_period, condition.HEARTBEAT)
+        self._reporter = worker = Periodic("report the GPUs", reporter.sync, period, 1.0)
+        self._watch.subscribe(lambda: worker.hurry() if reporter.is_asked() else None)
+        core.reconciler.follow(worker.wake)
+        core.roster.subscribe(worker.wake)
+        core.notices.subscribe(worker.wake)
+        return worker
+
+    def cordon_targets(self) -> Mapping[str, Sequence[str]]:
+        return self._cordons.targets() if self._cordons else {}
 
     def warn(self, reason: str, message: str) -> None:
         self.record(Event("Warning", reason, message))
@@ -71,19 +99,25 @@ class Cluster:
         self.workers["events"] = recorder.worker
         return recorder
 
+    @cached_property
+    def _condition(self) -> condition.Condition:
+        core = self._core
+        return condition.Condition(self.api, self._node, core.snapshot, core.roster, core.servers)
+
     def _tell(self, recorder: Recorder, notice: Notice) -> None:
         for pod in (None, *notice.pods):
             recorder.record(Event("Warning", notice.reason, notice.message, pod))
 
     def _announce(self) -> None:
-        core, servers = self._core, self._core.servers
-        announcer = Announcer(self._recorder.record, core.refreshed, servers.defers)
-        sync = condition.Condition(self.api, self._node, core.snapshot, core.roster, servers).sync
-        setter = Periodic("set the condition", sync, condition.HEARTBEAT, 1.0)
-        self.workers |= {"announcer": announcer.worker, "condition": setter}
+        core = self._core
+        announcer = Announcer(self._recorder.record, core.refreshed, core.servers.defers)
+        self.workers["announcer"] = announcer.worker
         core.changes.subscribe(announcer.note)
-        core.changes.subscribe(setter.wake)
-        core.roster.subscribe(setter.wake)
+        if not core.config.cluster.report:
+            setter = Periodic("set the condition", self._condition.sync, condition.HEARTBEAT, 1.0)
+            self.workers["condition"] = setter
+            core.reconciler.follow_devices(setter.wake)
+            core.roster.subscribe(setter.wake)
 
     def _follow_cordons(self) -> NodeCordons:
         core = self._core

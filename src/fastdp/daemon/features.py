@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fastdp.daemon.enforcement import Enforcer
     from fastdp.dra.driver import Driver
     from fastdp.heal.desk import Desk
+    from fastdp.observe.telemetry import Meters
     from fastdp.observe.view import View
 
 _DISK_WAIT = 1.0  # Seconds that a hung state disk may delay the first list.
@@ -41,6 +42,9 @@ class Features:
         if config.cluster.is_used or (config.dra and config.dra.evict):
             self._workers |= self.connect().workers
         self._desk = self._heal() if config.heal.means else None
+        self._meters = self._read_sensors() if observe.telemetry else None
+        if config.cluster.report:
+            self._report()
         if observe.query_port or observe.listen:
             from fastdp.daemon.listeners import open_queries
 
@@ -108,6 +112,24 @@ class Features:
         self._workers["heal"], desk = wire(self._core, record, lambda: self._drivers)
         return desk
 
+    def _read_sensors(self) -> "Meters":
+        from fastdp.observe.telemetry import Meters
+
+        observe, uses = self._core.config.observe, self._uses or tuple
+        changed = self._cluster.report_soon if self._cluster else lambda: None
+        meters = Meters(self._core.snapshot, uses, observe.idle_after, changed)
+        self._workers["telemetry"] = Periodic(
+            "read sensors", meters.sample, observe.telemetry_period
+        )
+        return meters
+
+    def _report(self) -> None:
+        from fastdp.daemon.report import Author
+
+        cluster = self.connect()
+        author = Author(self._core.config, self._view, self._desk, cluster.cordon_targets)
+        self._workers["report"] = cluster.report(author.describe, self._answers.verbs)
+
     @cached_property
     def _answers(self) -> "Answers":
         from fastdp.daemon.answers import Answers
@@ -131,6 +153,7 @@ class Features:
             self._uses,
             self._enforcer,
             self._desk,
+            self._meters,
         )
 
     def unready(self) -> list[str]:

@@ -94,8 +94,8 @@ def holders(snapshot: Snapshot, keys: Iterable[str]) -> list[Allocation]:
 
 def card_of(key: str, placement: Placement) -> str:
     """The physical GPU that a VF, partition or slice is a part of."""
-    parents = placement.by_key[key].unit.on if key in placement.by_key else ()
-    return next((each for each in parents if not _is_slice(each, placement)), key)
+    entry = placement.by_key.get(key)
+    return (entry and placement.parent(entry.unit)) or key
 
 
 def _rank(unit: Unit, name: str, placement: Placement) -> tuple[bool, bool]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fastdp.host import files, statefile
+from fastdp.inventory.expected import Count, shortfalls
 from fastdp.inventory.kind import Item
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.model import is_lost
@@ -67,6 +68,16 @@ class Roster:
         gpus, present = sorted(self._gpus.values()), _present(snapshot)
         return [gpu for gpu in gpus if gpu.kind in scanned and _is_gone(gpu, present)]
 
+    def never_seen(self, snapshot: Snapshot) -> list[Count]:
+        """An entry for each GPU that a resource expects, and that is neither there nor missing."""
+        found = []
+        for count in shortfalls(snapshot):
+            resources = snapshot.placement.resources
+            names = {r.name for r in resources if r.expects == (count.resource, count.expected)}
+            gone = {g.parent or g.key for g in self.missing(snapshot) if g.resource in names}
+            found += [count] * (count.expected - count.found - len(gone))
+        return found
+
     def forget(self, key: str) -> None:
         with self._lock:
             self._store({each: gpu for each, gpu in self._gpus.items() if each != key})
@@ -95,9 +106,7 @@ def _is_gone(gpu: Gpu, present: set[str | None]) -> bool:
 
 
 def _describe(item: Item, snapshot: Snapshot) -> Gpu:
-    unit, by_key = item.unit, snapshot.placement.by_key
-    pieces = {key for key in unit.on if key in by_key and by_key[key].unit.hardware.cut_from}
-    parent = next((key for key in unit.on if key not in pieces), unit.hardware.cut_from or "")
+    unit, parent = item.unit, snapshot.placement.parent(item.unit)
     names = item.resource.name, item.kind.name, parent, unit.hardware.dra_name or ""
     return Gpu(unit.key, unit.name, unit.address or "", *names)
 

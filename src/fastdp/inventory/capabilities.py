@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING
 
 from fastdp.inventory.kind import Item
 from fastdp.inventory.unit import Unit
 from fastdp.inventory.verdicts import Readings
 from fastdp.model import Container, ContainerEdits, Fault, Use
 from fastdp.settings import Resource
+
+if TYPE_CHECKING:
+    from fastdp.telemetry import Telemetry
 
 
 class AddsResources(ABC):
@@ -53,6 +57,12 @@ class HasSensors(ABC):
     @abstractmethod
     def sensors(self, unit: Unit) -> Callable[[], Readings] | None:
         """A function to poll for the unit's health, until its binding changes. That may block."""
+
+
+class HasTelemetry(ABC):
+    @abstractmethod
+    def telemetry(self, unit: Unit) -> Callable[[], "Telemetry"] | None:
+        """Like `sensors`, for a whole GPU's readings. The function raises Error or OSError."""
 
 
 class ReviewsFaults(ABC):

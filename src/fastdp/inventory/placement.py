@@ -83,6 +83,12 @@ class Placement:
             self._by_id[plugin] = {each: item for item in items for each in item.ids}
         return self._by_id[plugin]
 
+    def parent(self, unit: Unit) -> str:
+        """The key or address of the GPU that a slice, partition or VF is part of. Often empty."""
+        others = (self.by_key.get(key) for key in unit.on)
+        pieces = {each.unit.key for each in others if each and each.unit.hardware.cut_from}
+        return next((key for key in unit.on if key not in pieces), unit.hardware.cut_from or "")
+
     def in_order(self, items: Collection[Item]) -> list[Item]:
         keys = {item.unit.key for item in items}
         return [item for item in self.items if item.unit.key in keys] if len(keys) > 1 else [*items]

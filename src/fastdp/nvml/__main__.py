@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import pynvml as nvml
 
-from fastdp.nvml import health, probe, usage
+from fastdp.nvml import health, probe, telemetry, usage
 from fastdp.nvml.calls import LOST, Handle
 from fastdp.nvml.events import Events
 from fastdp.nvml.records import LIBRARY, Failure, Gpu, Health, Layout, Process
+from fastdp.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from fastdp.nvml.mig import Divider
@@ -69,6 +70,9 @@ class Server:
 
     def usage(self, uuid: str, since: float) -> list[Process]:
         return usage.read(self._find(uuid)[0], since)
+
+    def telemetry(self, uuid: str) -> Telemetry:
+        return telemetry.read(self._find(uuid)[0])
 
     def mig(self, request: tuple[str, str, tuple[int, ...]]) -> Layout:
         """Takes a UUID, a method of Divider and its arguments. Only equal requests are joined."""

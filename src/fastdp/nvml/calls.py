@@ -28,3 +28,18 @@ def optional(
         if error.value in unless:
             return None
         raise
+
+
+def ask(function: Callable[..., Any], *arguments: object) -> Any:
+    """None unless it answers. One question that fails must not hide the other answers."""
+    try:
+        return function(*arguments)
+    except nvml.NVMLError as error:
+        if error.value in LOST:
+            raise
+        return None
+
+
+def field(handle: Handle, number: int) -> int | None:
+    found = ask(nvml.nvmlDeviceGetFieldValues, handle, [number])
+    return found[0].value.uiVal if found and found[0].nvmlReturn == nvml.NVML_SUCCESS else None

@@ -1,12 +1,11 @@
 """Reads how one GPU is. It judges nothing."""
 
-from collections.abc import Callable
 from ctypes import byref
 from typing import Any
 
 import pynvml as nvml
 
-from fastdp.nvml.calls import ABSENT, LOST, Handle, optional
+from fastdp.nvml.calls import ABSENT, LOST, Handle, ask, field, optional
 from fastdp.nvml.records import Fabric, Health
 
 
@@ -14,32 +13,17 @@ def read(handle: Handle) -> Health:
     optional(nvml.nvmlDeviceGetMemoryInfo, handle)  # Every driver fails this for a lost GPU.
     uncorrected = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
     # GPUs before Ampere retire pages, and later ones remap rows.
-    retiring = _ask(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
-    *_, pending, failed = _ask(nvml.nvmlDeviceGetRemappedRows, handle) or (retiring, None)
+    retiring = ask(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
+    *_, pending, failed = ask(nvml.nvmlDeviceGetRemappedRows, handle) or (retiring, None)
     return Health(
-        recovery=_field(handle, nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
-        uncorrected_errors=_ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        recovery=field(handle, nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
+        uncorrected_errors=ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
         remap_pending=None if pending is None else bool(pending),
         remap_failed=None if failed is None else bool(failed),
         fabric=_fabric(handle),
-        degrees=_ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU),
-        memory_degrees=_field(handle, nvml.NVML_FI_DEV_MEMORY_TEMP),
+        degrees=ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU),
+        memory_degrees=field(handle, nvml.NVML_FI_DEV_MEMORY_TEMP),
     )
-
-
-def _ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """One question that fails must not hide the GPU, or the other answers."""
-    try:
-        return function(*arguments)
-    except nvml.NVMLError as error:
-        if error.value in LOST:
-            raise
-        return None
-
-
-def _field(handle: Handle, field: int) -> int | None:
-    found = _ask(nvml.nvmlDeviceGetFieldValues, handle, [field])
-    return found[0].value.uiVal if found and found[0].nvmlReturn == nvml.NVML_SUCCESS else None
 
 
 def _fabric(handle: Handle) -> Fabric | None:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from fastdp import __version__
 from fastdp.health.counters import HEAL_BOUNDS, LATENCY_BOUNDS
+from fastdp.inventory.expected import counts as gpu_counts
 from fastdp.observe.view import Healing, Record, View
 from fastdp.runtime.losses import LOSSES
 from fastdp.settings import MEANS
@@ -31,6 +32,23 @@ _FAMILIES = {
     "device_last_fault_timestamp_seconds": "When the check last began to fail, passed or not.",
     "device_missing": "Always 1, for hardware that has vanished, until it returns or is cleared.",
     "gpu_unserved": "Always 1, for each GPU that is on the bus but is offered to no pod.",
+    "gpus_expected": "The GPUs that the resource's `expect` names.",
+    "gpus_found": "The GPUs that it has, healthy or not.",
+    "gpu_info": "Always 1, for each GPU whose sensors are read.",
+    "gpu_holder": "Always 1, for each container that holds the GPU or a part of it.",
+    "gpu_suspended": "Whether it is suspended. It then has no readings.",
+    "gpu_utilization_ratio": "The part of the time that it is busy.",
+    "gpu_engine_utilization_ratio": "The same for its memory and its video engines.",
+    "gpu_memory_used_bytes": "Its memory that is in use.",
+    "gpu_memory_total_bytes": "All of its memory.",
+    "gpu_temperature_celsius": "Its temperature.",
+    "gpu_power_watts": "The power that it draws.",
+    "gpu_energy_joules_total": "The energy that it has drawn.",
+    "gpu_clock_hertz": "The speed of its clock.",
+    "gpu_throttled": "Whether it is slowed for that reason.",
+    "gpu_memory_errors_total": "Errors in its memory.",
+    "gpu_idle_seconds": "For how long the pod has held it unused, once that counts as idle.",
+    "gpu_wasted_seconds_total": "That time, times the pod's share. It is 0 unless the GPU is idle.",
     "notices": "How many notices for the operator stand, as `fastdp status` shows them.",
     "health_transitions_total": "Times that the device's health has changed.",
     "device_shares": "Shares that the device is offered in.",
@@ -48,6 +66,19 @@ _FAMILIES = {
     "heal_brake_pulled": "Whether a brake has stopped healing, since too much failed at once.",
     "heal_evictions_total": "Pods evicted from a failed or drained GPU.",
     "heal_repairs_total": "Repairs, by whether the GPU then passed its check.",
+}
+_READINGS = {  # The metric of each field of Telemetry, and the label that tells its values apart.
+    "suspended": ("gpu_suspended", ""),
+    "utilization": ("gpu_utilization_ratio", ""),
+    "engines": ("gpu_engine_utilization_ratio", "engine"),
+    "memory_used_bytes": ("gpu_memory_used_bytes", ""),
+    "memory_total_bytes": ("gpu_memory_total_bytes", ""),
+    "temperature_celsius": ("gpu_temperature_celsius", "sensor"),
+    "power_watts": ("gpu_power_watts", ""),
+    "energy_joules": ("gpu_energy_joules_total", ""),
+    "clock_hertz": ("gpu_clock_hertz", "clock"),
+    "throttled": ("gpu_throttled", "reason"),
+    "memory_errors": ("gpu_memory_errors_total", "type"),
 }
 _HEAL_TIMES = {
     "move": "From a fault until the last of its pods has left the GPU.",
@@ -87,6 +118,11 @@ class Metrics(Collector):
             yield "notices", {"reason": reason}, count
         for gpu in self._view.unserved(snapshot):
             yield "gpu_unserved", gpu._asdict(), 1
+        for resource, found, expected in gpu_counts(snapshot):
+            yield "gpus_found", {"resource": resource}, found
+            yield "gpus_expected", {"resource": resource}, expected
+        for record in self._view.meters.report(snapshot) if self._view.meters else ():
+            yield from _gpu_samples(record)
         plugins = snapshot.placement.plugins.items()
         deaf = {r.name for name, rs in plugins if not self._view.is_listening(name) for r in rs}
         for name in snapshot.placement.by_resource:
@@ -155,6 +191,26 @@ def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
         for means in dict.fromkeys([*(m for m in MEANS if m != "mps"), *pod["enforced_by"]]):
             is_enforced = means in pod["enforced_by"]
             yield "container_share_enforced", {**labels, **_who(pod), "by": means}, is_enforced
+
+
+def _gpu_samples(gpu: Record) -> Iterator[_Sample]:
+    labels = {"device": gpu["name"], "address": gpu["address"]}
+    yield "gpu_info", labels | {key: gpu[key] for key in ("vendor", "model", "uuid", "index")}, 1
+    for field, (name, label) in _READINGS.items():
+        if label:
+            yield from ((name, {**labels, label: key}, value) for key, value in gpu[field].items())
+        elif gpu[field] is not None:
+            yield name, labels, gpu[field]
+    for holder in gpu["pods"]:
+        yield "gpu_holder", labels | _who(holder), 1
+    # Each count starts at 0, since Prometheus's `increase` misses a series' first value.
+    wasted = {(each["namespace"], each["pod"]): 0 for each in gpu["pods"]}
+    for each in gpu["idle"]:
+        namespace, pod = each["namespace"], each["pod"]
+        wasted[namespace, pod] = each["wasted_seconds"]
+        yield "gpu_idle_seconds", {**labels, "namespace": namespace, "pod": pod}, each["seconds"]
+    for (namespace, pod), seconds in wasted.items() if gpu["measured"] else ():
+        yield "gpu_wasted_seconds_total", {**labels, "namespace": namespace, "pod": pod}, seconds
 
 
 def _usage_samples(use: Record) -> Iterator[_Sample]:

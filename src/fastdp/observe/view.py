@@ -1,7 +1,7 @@
 """The daemon's state as plain records: what /devices and /usage return, and metrics are made of."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fastdp.allocations import shares
 from fastdp.allocations.setup import in_hardware
@@ -15,6 +15,9 @@ from fastdp.inventory.snapshot import Snapshot, Wait
 from fastdp.inventory.terms import Allocation, pods_of
 from fastdp.model import Container, Fault, Refusal, Unserved, Use
 from fastdp.runtime.text import iso_time
+
+if TYPE_CHECKING:
+    from fastdp.observe.telemetry import Meters
 
 Record = dict[str, Any]
 
@@ -37,6 +40,7 @@ class View(NamedTuple):
     uses: Callable[[], Sequence[Use]] | None = None  # None unless usage is sampled.
     enforcement: Enforcement | None = None
     healing: Healing | None = None
+    meters: "Meters | None" = None
 
     def without_pods(self) -> "View":
         def anonymous() -> Snapshot:
@@ -75,7 +79,8 @@ class View(NamedTuple):
 
     def uses_of(self, devices: Sequence[Record]) -> Record:
         usage = self.usage(devices)
-        return {"sampled": bool(self.uses), "usage": usage, "evictions": self.evictions()}
+        found = {"sampled": bool(self.uses), "usage": usage, "evictions": self.evictions()}
+        return found | ({"gpus": self.meters.report(self.snapshot())} if self.meters else {})
 
     def devices(self, snapshot: Snapshot) -> list[Record]:
         by_resource = snapshot.placement.by_resource.values()

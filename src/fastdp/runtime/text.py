@@ -8,6 +8,8 @@ from fastdp.model import Error
 
 def one_line(text: str) -> str:
     """Escapes whatever could forge a log line or drive a terminal."""
+    if text.isprintable():  # This makes a table of a whole fleet several times quicker.
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -11,6 +11,7 @@ from fastdp.inventory.capabilities import (
     AddsEdits,
     AddsResources,
     HasSensors,
+    HasTelemetry,
     KeepsFiles,
     MeasuresUsage,
     Repairs,
@@ -31,9 +32,19 @@ if TYPE_CHECKING:
     from fastdp.kinds.drm.repair import Repairer
     from fastdp.kinds.drm.usage import Meter
     from fastdp.parsing.document import Value
+    from fastdp.telemetry import Telemetry
 
 
-class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Repairs, MeasuresUsage):
+class Drm(
+    HardwareKind,
+    AddsResources,
+    AddsEdits,
+    KeepsFiles,
+    HasSensors,
+    HasTelemetry,
+    Repairs,
+    MeasuresUsage,
+):
     options, cures = ("shares", "memory"), ("rebind", "bus-reset")
 
     def __init__(self, name: str, config: Config) -> None:
@@ -113,6 +124,12 @@ class Drm(HardwareKind, AddsResources, AddsEdits, KeepsFiles, HasSensors, Repair
         if unit.detail.is_xcp:  # It sits on its GPU, which has the sensors.
             return None
         return Sensors(unit.detail, self._host.sys, self.config.health).read
+
+    def telemetry(self, unit: Unit) -> Callable[[], "Telemetry"] | None:
+        from fastdp.kinds.drm.telemetry import DRIVERS, Reader
+
+        card = unit.detail  # A VF's or a partition's sensors are those of its GPU.
+        return Reader(card, self._host).read if card.driver in DRIVERS and not unit.on else None
 
     def reach(self, unit: Unit, units: Sequence[Unit]) -> set[str]:
         return self._repairer.reach(unit.detail, [each.detail for each in units])

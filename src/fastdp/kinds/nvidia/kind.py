@@ -19,6 +19,7 @@ from fastdp.kinds.nvidia.sensors import Bus
 from fastdp.kinds.nvidia.setups import Setups
 from fastdp.kinds.nvidia.tracker import Tracker
 from fastdp.model import Container, ContainerEdits, Device, Error, Fault, Use, combine
+from fastdp.nvml.records import Failure
 from fastdp.parsing import values
 from fastdp.runtime.supervisor import Worker
 from fastdp.settings import Config, Resource
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from fastdp.kinds.nvidia.reset import Resetter
     from fastdp.kinds.nvidia.usage import Meter
     from fastdp.parsing.document import Value
+    from fastdp.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Nvidia(
     can.ValidatesRequests,
     can.MakesFiles,
     can.HasSensors,
+    can.HasTelemetry,
     can.ReviewsFaults,
     can.HoldsDriver,
     can.Repairs,
@@ -181,6 +184,22 @@ class Nvidia(
         """The tracker brings NVML's readings. A GPU's faults reach its slices anyway."""
         is_checked = unit.address and "bus" not in self.config.health.disabled
         return Bus(self.config.host.sys + unit.detail.card.devpath).read if is_checked else None
+
+    def telemetry(self, unit: Unit) -> Callable[[], "Telemetry"]:
+        from fastdp.telemetry import Telemetry
+
+        def read() -> Telemetry:
+            if pci.is_asleep(self.config.host.sys + unit.detail.card.devpath):
+                return Telemetry(suspended=True)
+            if not (self._tracker and (nvml := self._tracker.driver.session.current)):
+                raise Error("NVML is closed")
+            try:
+                reading: Telemetry = nvml.call("telemetry", unit.key).answer()
+            except Failure as failure:
+                raise Error(str(failure)) from None
+            return reading
+
+        return read
 
     def review(self, fault: Fault) -> Fault | None:
         return self._xids.review(fault)
