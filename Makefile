@@ -7,7 +7,7 @@ C_TESTS := tests/host tests/daemon/test_hotplug.py tests/health/test_pushed.py
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Isrc $(wildcard src/fastdp/api/*.proto)
 
-.PHONY: demo test jitter lint sanitize fuzz packaging bench soak image e2e protos lock clean
+.PHONY: demo test jitter lint sanitize fuzz packaging bench soak image wheel e2e protos lock clean
 
 demo: .venv/installed
 	@$(BIN)/fastdp demo
@@ -66,6 +66,9 @@ packaging: .venv/installed
 
 image:
 	tests/e2e/lab/image.sh build/image.tar
+
+wheel:
+	tests/e2e/lab/wheel.sh
 
 e2e: .venv/installed
 	tests/e2e/run $(ARGS)

@@ -4,6 +4,7 @@ It goes in the same call as the condition, so that an idle node writes no more o
 """
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -94,10 +95,15 @@ def encode(report: Report) -> str:
     """If it is too long, it loses devices: first the free ones, and last those with faults."""
     devices = sorted(report.devices, key=lambda d: (not (d.faults or d.missing), not d.holders))
     total = len(devices)
-    while len(text := msgspec.json.encode(report)) > MAX_BYTES and devices:
+    while len(text := _to_ascii(report)) > MAX_BYTES and devices:
         devices = devices[: len(devices) * 9 // 10]
         report = replace(report, devices=tuple(devices), omitted=total - len(devices))
-    return text.decode()
+    return text
+
+
+def _to_ascii(report: Report) -> str:
+    """The server reads an apply as YAML, which refuses some other characters."""
+    return json.dumps(msgspec.to_builtins(report), separators=(",", ":"))
 
 
 def _without_pods(report: Report) -> Report:

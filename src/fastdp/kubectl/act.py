@@ -69,7 +69,10 @@ def uncordon(client: Client, given: Options) -> None:
 def clear(client: Client, given: Options) -> None:
     target = _Target(client, given)
     gpu, answer = target.gpu(), target.ask("clear", {}, "nothing is known to be cleared")
-    results = msgspec.convert(answer, list[tuple[str, str, str]])
+    try:
+        results = msgspec.convert(answer, list[tuple[str, str, str]])
+    except msgspec.ValidationError as error:
+        raise Error(f"cannot read the answer of {given.node}: {error}") from None
     remaining = "; ".join(dict.fromkeys(each[2] for each in results if each[2]))
     if not (ended := "; ".join(each[1] for each in results if each[1])):
         why = remaining and f", but is out of service: {remaining}"

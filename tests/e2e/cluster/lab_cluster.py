@@ -70,6 +70,11 @@ class Cluster:
         self.helm("upgrade", "--install", "fastdp", chart, values=values)
         self.rollout("status")
 
+    def fastdp(self, *arguments):
+        """`kubectl fastdp`, from the wheel that lab/wheel.sh has installed."""
+        path = f"{os.environ['LAB_CACHE']}/laptop/bin:{os.environ['PATH']}"
+        return self.kubectl("fastdp", *arguments, env=os.environ | {"PATH": path}, cwd="/")
+
     def in_plugin(self, *command):
         return self.kubectl("exec", *DAEMONSET, "--", *command)
 
@@ -104,12 +109,13 @@ class Cluster:
         self.kubectl("delete", *DAEMONSET, "--ignore-not-found", "--cascade=foreground")
         self.helm("uninstall", "fastdp", "--ignore-not-found")
 
-    def kubectl(self, *arguments, manifest=None):
+    def kubectl(self, *arguments, manifest=None, **options):
         done = subprocess.run(
             ["kubectl", *map(str, arguments)],
             input=manifest and json.dumps(manifest),
             capture_output=True,
             text=True,
+            **options,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

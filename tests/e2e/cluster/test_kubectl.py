@@ -30,7 +30,9 @@ def test_find_a_failed_gpu_drain_it_return_it_and_uninstall(cluster, dra):
     )
     create(cluster, "Deployment", "web", dra)
     web = running(cluster, "web")
-    (held,) = cluster.until(lambda: json.loads(cluster.fastdp("get", "-ojson", "-ndefault"))["items"])
+    (held,) = cluster.until(
+        lambda: json.loads(cluster.fastdp("get", "-ojson", "-ndefault"))["items"]
+    )
     put(gpus[held["name"]], hwmon__hwmon0__temp1_input=120_000)
 
     row = cluster.until(lambda: cluster.fastdp("get", "--unhealthy", "--no-headers")).split()

@@ -83,7 +83,14 @@ def test_the_token_writes_only_to_its_own_node(cluster, other_node):
     cluster.until(lambda: "only its own node" in patch(OTHER, metadata=label))
     assert "only its own node" in patch(OTHER, status=condition)
     assert patch(NODE, metadata=label) == patch(NODE, status=condition) == ""
+    assert patch(NODE, metadata={"annotations": {"report.fastdp/v1": "{}"}}) == ""
     for change in (
+        {
+            "metadata": {
+                "annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": None}
+            }
+        },
+        {"metadata": {"annotations": {"request.fastdp/v1-a": "{}"}}},
         {"spec": {"unschedulable": True}},
         {"metadata": {"annotations": {"cordon.fastdp/card0": ""}}},
         {"status": {"capacity": {"example.com/x": "1"}}},

@@ -109,4 +109,12 @@ def test_the_chart_runs_mps_and_an_upgrade_leaves_it_alone(cluster, driver):
     cluster.wait_for(1, capacity=1, resource=GPU)
     cluster.until(lambda: driver.mode(gpu, "compute") == 0 and not daemon.is_running())
     cluster.until(lambda: not list(Path("/run/nvidia/mps").iterdir()))
-    cluster.kubectl("delete", "-nkube-system", "daemonset/fastdp-mps", "--cascade=foreground")
+
+    cluster.install(nvidia=ON | {"config": config}, podLabels={"new": "label"})
+    (shm,) = cluster.until(
+        lambda: [*filter(os.path.ismount, Path("/run/nvidia/mps").glob("*/shm"))]
+    )
+    cluster.wait_for(2, resource=GPU)
+    cluster.fastdp("uninstall", "-n", "kube-system")
+    assert not shm.parent.exists()
+    assert driver.mode(gpu, "compute") == 0

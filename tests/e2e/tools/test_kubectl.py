@@ -210,7 +210,10 @@ def test_a_missing_value_device_or_right_is_named(site, tmp_path):
 
     # kubectl merges the files of KUBECONFIG, and the first one's context wins.
     down = {"clusters": [{"name": "down", "cluster": {"server": "http://127.0.0.1:1"}}]}
-    down |= {"current-context": "down", "contexts": [{"name": "down", "context": {"cluster": "down"}}]}
+    down |= {
+        "current-context": "down",
+        "contexts": [{"name": "down", "context": {"cluster": "down"}}],
+    }
     (tmp_path / "down").write_text(json.dumps(down))
     both = f"{tmp_path}/down:{os.environ['KUBECONFIG']}"
     assert "no answer from the API server" in plugin("get", status=1, KUBECONFIG=both)[1]
@@ -300,7 +303,9 @@ def test_why(site):
         return plugin("why", f"pod/{name}-{pod}", "-n", "kube-system")[0]
 
     text = why("two", {resource: 2})
-    assert f"asks for 2 of {resource}. The cluster has 3 GPUs for that: 1 free, 1 held, 1 mis" in text
+    assert (
+        f"asks for 2 of {resource}. The cluster has 3 GPUs for that: 1 free, 1 held, 1 mis" in text
+    )
     assert "the most is 1.\nThey are held by team/train." in text
     assert f"{name}/card1 is missing: card1 was removed" in text
     until(lambda: "The scheduler says: 0/" in plugin("why", f"kube-system/{name}-two")[0])
@@ -315,7 +320,7 @@ def test_why(site):
     assert "asks for no device" in failure("why", name, "-n", "kube-system")
 
     site.create_pod(f"{name}-late", {resource: 1}, nodeName=name)
-    status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": f"no {NASTY}"}
+    status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "no \x1b[2J"}
     site.set_status(f"{ROOT}/pods/{name}-late", "Pod", **status)
     text = plugin("why", f"kube-system/{name}-late")[0]
     assert f"was rejected by {name}: no " in text

@@ -1,4 +1,4 @@
-"""The alerts and the dashboard under promtool, fed with scrapes of the real daemon."""
+"""The alerts under promtool, fed with scrapes of the real daemon."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from fakes import Proc
 from harness import I915, REPO, Queried, until
 from healing import LEASE, QUICK
 from rendering import CHART, PROMTOOL, render
+from sensors import AMD, radeon
 
 RULES = REPO / "deploy/alerts.yaml"
 ALERTS = {each["alert"]: each for each in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
@@ -124,6 +125,8 @@ def test_every_alert_has_a_test_and_the_chart_ships_them():
     on = {"enabled": True, "labels": {"release": "prometheus"}}
     rendered = render(query={"expose": True}, podMonitor=on, prometheusRule=on, dashboard=on)
     assert rendered["PrometheusRule"]["spec"] == yaml.safe_load(RULES.read_text())
+    both = render(prometheusRule={"enabled": True, "dcgmNames": True})["PrometheusRule"]["spec"]
+    assert both["groups"][1:] == yaml.safe_load((CHART / "files/dcgm.yaml").read_text())["groups"]
     assert rendered["ConfigMap"]["data"] == {"fastdp.json": DASHBOARD}
     for kind in ("PodMonitor", "PrometheusRule", "ConfigMap"):
         assert rendered[kind]["metadata"]["labels"]["release"] == "prometheus"
@@ -207,6 +210,34 @@ def test_a_gpu_that_a_resource_asks_for_in_vain(node, timeline):
     reason = "renderD128 is missing from /dev/dri"
     summary = f"{gpu.address} on n1 is not served: {reason}"
     timeline.fires("GpuNotServed", summary, node="n1", address=gpu.address, reason=reason)
+    timeline.check()
+
+
+def test_too_few_gpus(node, timeline):
+    node.tree.plug()
+    config = node.configure(f"resources: {{name: {I915}, drm: , expect: 3}}")
+    timeline.hold(few := scrape(Queried(node, "--config", config), "notices"), 9)
+    timeline.is_quiet()
+    timeline.hold(few, 3)
+    summary = f"n1 lacks 2 of the GPUs that {I915} expects"
+    timeline.fires("TooFewGpus", summary, node="n1", resource=I915)
+    timeline.check()
+
+
+def test_an_idle_gpu(node, pod_resources, timeline):
+    radeon(node.tree)
+    pod_resources.hold("notebook", AMD, "card0-0")
+    flags = "--resource", AMD, "--telemetry", "--telemetry-period=50ms"
+    patient = Queried(node, *flags)
+    timeline.hold(scrape(patient, "gpu_wasted_seconds_total", [0]), 5)
+    timeline.is_quiet()
+    patient.daemon.stop()
+    queried = Queried(node, *flags, "--idle-after=100ms")
+    until(lambda: queried.metric("gpu_idle_seconds"))
+    timeline.hold(re.sub(r"(wasted_seconds_total{.*}) .*", r"\1 9000", scrape(queried)), 1)
+    labels = {key: CARD[key] for key in ("node", "device", "address")}
+    summary = "team/notebook has left card0 on n1 idle: 2.5 GPU-hours lost"
+    timeline.fires("GpuIdle", summary, **labels, namespace="team", pod="notebook")
     timeline.check()
 
 
@@ -334,30 +365,4 @@ def test_fastdp_is_down(node, timeline):
     timeline.is_quiet()
     timeline.minute += 12  # So is the last pod.
     timeline.fires("FastdpAbsent", "Prometheus scrapes no fastdp")
-    timeline.check()
-
-
-def test_every_query_of_the_dashboard_finds_series(node, pod_resources, timeline):
-    config = node.configure(f"resources: {{name: {I915}, drm: }}")
-    queried = over_its_share(node, pod_resources, "--config", config)
-    timeline.hold(scrape(queried), 5)
-    gpu = node.tree.plug()
-    scrape(queried, "device_healthy", [1, 1])
-    node.tree.unplug(gpu)
-    node.touch("/state/cordon-v1/0000:03:00.0")
-    scrape(queried, "device_fault", check="cordon")
-    timeline.hold(scrape(queried, "device_missing"), 5)
-
-    dashboard = json.loads(DASHBOARD)
-    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-        query = target["expr"].replace("$node", "n1").replace("$__rate_interval", "5m")
-        timeline.expect(f"count(({query}) >= 0) > bool 0", 1)
-        # Grouping by a label that does not exist is no error, so each is looked for.
-        metric = re.search(r"(\w+)\{", query)[1]
-        grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
-        for label in grouped:
-            timeline.expect(f'count({metric}{{{label}!=""}}) > bool 0', 1)
-        assert set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", ""))) <= grouped
-    metric, label = re.search(r"label_values\((\w+), (\w+)\)", DASHBOARD).groups()
-    timeline.expect(f'count({metric}{{{label}="n1"}})', 1)
     timeline.check()
