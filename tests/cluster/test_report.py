@@ -56,7 +56,7 @@ def test_a_fault_is_written_at_once_and_a_new_pod_later(node, api, pod_resources
     written = report(api)["time"]
     pod_resources.hold("train", I915, "card1-0")
     until(lambda: device(api, "card1").get("holders"))
-    assert report(api)["time"] - written >= 9
+    assert report(api)["time"] - written >= 4
 
 
 def test_a_request_is_obeyed_once_and_by_one_instance(ward):

@@ -22,7 +22,7 @@ from fastdp.report import ANNOTATION, MAX_BYTES, REQUEST, Answer, Report, Reques
 _MANAGER = "fastdp-report"
 _VERBS = ("clear", "uncordon", "look_again")
 _MAX_REQUESTS = 16
-_HOLDER_GAP = 10.0  # Seconds between writes that only tell of pods. Many programs watch Nodes.
+_HOLDER_GAP = 5.0  # Seconds between writes that only tell of pods. Many programs watch Nodes.
 _DRAIN_POLL = 1.0
 
 

@@ -12,7 +12,7 @@ from fastdp.kubectl.client import Client, Row
 from fastdp.kubectl.fleet import Fleet, lacking
 from fastdp.kubectl.gpus import HEALTHS, Gpu
 from fastdp.kubectl.options import Options
-from fastdp.kubectl.output import Table, age, count, dump, nothing, say, some, warn
+from fastdp.kubectl.output import Table, age, count, dump, nothing, say, some, warn, word
 from fastdp.model import Error
 from fastdp.report import Device
 from fastdp.runtime.text import gibibytes
@@ -76,10 +76,10 @@ def _row(gpu: Gpu, now: float, *, is_wide: bool) -> Sequence[str]:
         reason = f"{reason}; {idle}" if reason else idle
     memory = gibibytes(int(device.memory)) if is_wide and device.memory else ""
     return (
-        *(gpu.node, device.name, device.model, gpu.health),
+        *(gpu.node, device.name, word(device.model), gpu.health),
         f"{used}/{device.shares:g}" if device.name and device.resource else "",
         ",".join(pods if is_wide or len(pods) < 3 else [pods[0], f"+{len(pods) - 1}"]),
-        healing.state if healing and is_known and healing.state != "in service" else "",
+        word(healing.state) if healing and is_known and healing.state != "in service" else "",
         *((device.address, device.resource, memory) if is_wide else ()),
         reason,
     )

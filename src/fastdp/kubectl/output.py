@@ -48,6 +48,11 @@ class Table:
             print(indent + f"\n{indent}".join(lines), flush=True)
 
 
+def word(text: str) -> str:
+    """For a column that others follow, so that awk and sort can count them."""
+    return text.replace(" ", "-")
+
+
 def age(seconds: float) -> str:
     for unit, size, least in ("d", 86400, 2), ("h", 3600, 3), ("m", 60, 2):
         if seconds >= size * least:

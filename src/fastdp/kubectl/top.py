@@ -12,7 +12,7 @@ import msgspec
 from fastdp.kubectl.client import PARALLEL, Client, Json, Refused, path_of
 from fastdp.kubectl.fleet import Fleet, Node
 from fastdp.kubectl.options import Options
-from fastdp.kubectl.output import Table, dump, nothing, some, warn
+from fastdp.kubectl.output import Table, dump, nothing, some, warn, word
 from fastdp.model import Error
 from fastdp.report import Amount
 from fastdp.runtime.text import gibibytes
@@ -54,7 +54,7 @@ _FORMATS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "namespace": ("NAMESPACE", str),
     "pod": ("POD", str),
     "name": ("DEVICE", str),
-    "model": ("MODEL", str),
+    "model": ("MODEL", word),
     "address": ("ADDRESS", str),
     "podCount": ("PODS", str),
     "gpus": ("GPUS", "{:g}".format),

@@ -135,7 +135,8 @@ class _Uninstall:
         return {}
 
     def _store(self, plan: Json) -> None:
-        body = {"apiVersion": "v1", "kind": "ConfigMap", "data": {_PLAN: json.dumps(plan)}}
+        body: Json = {"apiVersion": "v1", "kind": "ConfigMap", "data": {_PLAN: json.dumps(plan)}}
+        body["metadata"] = {"name": self._plan_name}
         path = self._path("configmaps", self._plan_name)
         self._client.send("PATCH", path, body, fieldManager="kubectl-fastdp", force="true")
 

@@ -36,7 +36,8 @@ def test_find_a_failed_gpu_drain_it_return_it_and_uninstall(cluster, dra):
     put(gpus[held["name"]], hwmon__hwmon0__temp1_input=120_000)
 
     row = cluster.until(lambda: cluster.fastdp("get", "--unhealthy", "--no-headers")).split()
-    assert row[:2] == [node, name := held["name"]]
+    name = held["name"]
+    assert row[:2] == [node, name]
     assert row[3:6] == ["Unhealthy", "1/1", f"default/{web}"]
     assert f"It holds {node}/{name}, which is unhealthy" in cluster.fastdp("why", web)
     cluster.until(lambda: "120C" in cluster.fastdp("top"))
@@ -61,7 +62,7 @@ def test_find_a_failed_gpu_drain_it_return_it_and_uninstall(cluster, dra):
     assert "fastdp" not in str(found["metadata"]["annotations"])
     assert "intel" not in str(found["metadata"]["labels"])
     assert "DevicesUnhealthy" not in str(found["status"]["conditions"])
-    assert not (cluster.plugin_pods() or slices(cluster) or cluster.helm("list", "-q"))
+    assert not any([cluster.plugin_pods(), slices(cluster), cluster.helm("list", "-q")])
     assert "fastdp" not in cluster.kubectl("get", "configmaps", "-n", "kube-system")
     assert [*Path("/var/lib/fastdp").iterdir(), *Path("/var/run/cdi").iterdir()] == []
     cluster.kubectl("delete", "resourceclaimtemplates", "--all")

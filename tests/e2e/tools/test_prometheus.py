@@ -74,6 +74,7 @@ class Prometheus:
 def test_the_rules_load_and_every_query_has_data(node, nvidia, pod_resources, tmp_path):
     shared, gone, used = radeon(node.tree), node.tree.plug(), node.tree.plug()
     h100, wedged = nvidia.plug(), node.tree.plug()
+    node.tree.plug()  # This one stays free.
     nvidia.say(h100, "load", "90 10 2048 350000 1980 4")
     pod_resources.hold("train", GPU, h100.uuid), pod_resources.hold("video", I915, f"{used.name}-0")
     pod_resources.hold("one", AMD, "card0-0"), pod_resources.hold("two", AMD, "card0-1")
@@ -89,7 +90,7 @@ def test_the_rules_load_and_every_query_has_data(node, nvidia, pod_resources, tm
     )
     queried = Queried(node, "--config", node.configure(CONFIG), *QUICKLY, *flags, "--heal-dry-run")
     prometheus = Prometheus(node, tmp_path, queried.port)
-    prometheus.answer("fastdp_device_healthy", 5)
+    prometheus.answer("fastdp_device_healthy", 6)
     node.tree.unplug(gone)
     put(wedged, survivability_mode="Runtime")
     node.touch(f"/state/cordon-v1/{used.address}")

@@ -55,6 +55,9 @@ def test_lint():
         ({"updateStrategy": {"rollingUpdate": {"maxUnavaliable": 1}}}, "maxUnavaliable"),
         ({"image": {"repository": "a.io:5000/fastdp:1"}}, "put the tag in image.tag"),
         ({"args": ["--version"]}, "would exit at once"),
+        ({"args": ["--node-report"]}, r"nodeReport\.enabled instead"),
+        ({"telemetry": {"idleAfter": "half an hour"}}, "idleAfter"),
+        ({"prometheusRule": {"dcgmNames": True}}, r"needs prometheusRule\.enabled"),
         ({"args": ["--heal=evict"]}, r"heal\.means instead"),
         ({"heal": {"dryRun": True}}, r"needs heal\.means"),
         ({"heal": {"means": ["evict"]}, "dra": ON | {"evict": True}}, "takes the place"),
@@ -89,6 +92,7 @@ def test_mistakes_are_named(values, message):
         ({"deleteRejectedPods": True}, {"list pods", "delete pods"}),
         ({"events": ON}, EVENTS | {"get nodes", "get pods", "patch nodes/status"}),
         ({"nodeCordons": ON}, EVENTS | WATCH),
+        ({"nodeReport": ON}, EVENTS | WATCH | {"get pods", "patch nodes/status"}),
         (
             {"heal": {"means": ["evict"]}},
             EVENTS
