@@ -14,6 +14,7 @@ for source in dist/*.whl dist/*.tar.gz "git+file://$repo"; do
   "$repo/.venv/bin/python" -m venv --clear venv
   venv/bin/pip install --quiet "$source"
   venv/bin/fastdp demo >demo.log
+  venv/bin/kubectl-fastdp --version >/dev/null
   ls venv/lib/*/site-packages/fastdp/py.typed >/dev/null
   echo "works: $source"
 done
