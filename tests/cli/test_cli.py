@@ -3,6 +3,7 @@ import re
 import pytest
 
 import fastdp
+from fastdp.config.flags import Flags
 
 from harness import I915, REPO, healthy, refusal, run
 
@@ -95,10 +96,9 @@ def test_version():
 def test_help_is_short_and_every_flag_is_documented():
     text = run("-h").stdout
     assert len(text.splitlines()) < 90
-    flags = re.findall(r"^  (--?[a-z-]+)", text, re.MULTILINE)
-    assert "--resource" in flags
+    assert "  --resource NAME " in text
     manual = (REPO / "docs/flags.md").read_text()
-    assert [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
+    assert [name for name in Flags([]).raw if not re.search(rf"[`[]--?{name}[] `]", manual)] == []
 
 
 def test_demo():

@@ -20,8 +20,6 @@ fastdp gives Kubernetes pods their GPUs. With no command, it serves the kubelet.
   fastdp drain|repair DEVICE      with --heal: cordon it and evict its pods, or reset it now
   fastdp clear DEVICE             end a lasting fault or a quarantine, or forget a missing GPU
   fastdp pause|resume             let go of NVIDIA's driver, as for a reset, or take it up again
-  fastdp mps                      run NVIDIA's MPS control daemons for the daemon; the chart does
-  fastdp leftovers list|delete    a node's part of `kubectl fastdp uninstall`
   fastdp demo                     watch it work; needs no root, GPU or cluster
 """
 

@@ -173,7 +173,6 @@ class Flags(FlagSet):
     heal_node_limit = Flag("N", "GPUs to heal on this node in one window", values.number, "4")
     heal_fleet_limit = Flag("N", "the same on all nodes together", _fleet_limit, "10")
     heal_window = Flag("TIME", "of those limits", _seconds(1), "10m")
-    heal_retry = Flag("TIME", "between two repairs of one GPU", _seconds(0.1), "1m")
     heal_lease = Flag(
         "NS/NAME", "of the fleet's brake, or empty", _lease, "kube-system/fastdp-heal"
     )
@@ -185,7 +184,6 @@ class Flags(FlagSet):
     usage = Switch("sample each pod's use of its GPU; needs hostPID")
     sample_period = Flag("TIME", "between samples", _seconds(0.05), "1s")
     telemetry = Switch("read each GPU's sensors, and find the idle ones")
-    telemetry_period = Flag("TIME", "between readings", _seconds(0.05), "15s")
     idle_after = Flag("TIME", "for which a held GPU must be unused", _seconds(0.1), "30m")
     node_report = Switch("list the GPUs on the Node, for kubectl fastdp; turns on the next two")
     events = Switch("report faults and cordons as Events, and in a Node condition")
@@ -218,7 +216,9 @@ class Flags(FlagSet):
     host_root = Flag("DIR", "where the host's / is mounted, for NVIDIA's driver", _optional_path)
     prefix = Flag("DIR", "use DIR/sys and DIR/dev, in replies too", _optional_path)
 
-    _other = Heading("Other")
+    _other = Heading(
+        "Other (docs/flags.md has the rarer flags, and the commands that the chart runs)"
+    )
     v = Flag(
         "N",
         "from 1, also log each allocation and attempt to register",
@@ -226,9 +226,11 @@ class Flags(FlagSet):
         "0",
     )
     version = Switch("print the version")
-    help = Switch("print this", short_name="h")
 
     _unlisted = Heading("")
+    help = Switch("print this", short_name="h")
+    heal_retry = Flag("TIME", "between two repairs of one GPU", _seconds(0.1), "1m")
+    telemetry_period = Flag("TIME", "between readings", _seconds(0.05), "15s")
     log_level = OptionalFlag("LEVEL", "generic-device-plugin's", _one_of(*logs.LEVELS))
     listen = Flag("ADDR", "generic-device-plugin's", _host_and_port)
     plugin_directory = OptionalFlag("DIR", "generic-device-plugin's", _future_directory)
