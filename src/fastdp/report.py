@@ -47,6 +47,8 @@ class Device(_Record, frozen=True):
     address: str = ""
     alias: str = ""  # Another name for it, if it has no address. It fits in an annotation's key.
     driver: str = ""  # The DRA driver that serves it.
+    parent: str = ""  # The address of the GPU that it is a part of.
+    is_divisible: bool = False  # A claim may take a part of it.
     model: str = ""
     memory: Amount = 0
     shares: Amount = 1
@@ -82,6 +84,9 @@ class Report(_Record, frozen=True):
     port: int = 0  # Of its query server, if that listens on the pod's address.
     features: tuple[str, ...] = ()  # Out of telemetry, usage, evict, repair and dry-run.
     devices: tuple[Device, ...] = ()
+    divided: tuple[
+        Device, ...
+    ] = ()  # GPUs of which only parts are offered. Commands can name them.
     omitted: int = 0  # Devices for which there was no room.
     notices: tuple[str, ...] = ()
     answers: dict[str, Answer] = {}  # By the annotation of each request.

@@ -12,6 +12,7 @@ class Telemetry(NamedTuple):
     suspended: bool = False  # Nothing else was read, since that would wake it.
     utilization: float | None = None  # From 0 to 1, like the next.
     engines: Mapping[str, float] = {}  # Those that `utilization` leaves out, such as `decoder`.
+    unread_engines: tuple[str, ...] = ()  # Only each process's fdinfo shows their work.
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     temperature_celsius: Mapping[str, float] = {}  # Of `gpu` and `memory`.

@@ -37,3 +37,14 @@ def test_it_deletes_only_our_files_and_only_once_nothing_needs_them(node, pod_re
     for _ in range(2):
         assert leftovers(node, "delete")["running"] is False
         assert files() == others
+
+
+def test_it_keeps_a_spec_that_a_pod_of_another_release_needs(node, pod_resources):
+    node.tree.plug(), node.tree.plug(driver="xe")
+    pod_resources.hold("train", I915, "card0-0")
+    daemon = node.start("--cdi", "--state-dir", node.tree.root / "other")
+    until(lambda: len(list(node.tree.root.glob("cdi/*.json"))) == 2)
+    daemon.stop()
+    assert leftovers(node, "delete") == {"plugins": [], "running": False}
+    (kept,) = node.tree.root.glob("cdi/*")
+    assert "card0" in kept.read_text()

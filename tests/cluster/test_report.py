@@ -107,6 +107,27 @@ def test_a_gpu_that_went_while_the_daemon_was_down_is_listed(node, api):
     assert "faults" not in device(api, "card1")
 
 
+def test_the_old_instance_reports_again_after_a_failed_update(node, api):
+    node.tree.plug()
+    node.start("--node-report", "--allocation-check-period=100ms", *api.flags)
+    own = until(lambda: report(api))
+    api.edit_node(annotations={KEY: json.dumps(own | {"instance": "came and went"})})
+    until(lambda: report(api)["instance"] == own["instance"])
+
+
+def test_a_drain_that_has_ended_costs_the_kubelet_nothing(node, api, pod_resources):
+    node.tree.plug(), node.tree.plug()
+    node.start("--node-report", "--heal=evict", *api.flags)
+    until(lambda: report(api))
+    api.edit_node(annotations=api.node["metadata"]["annotations"] | {"drain.fastdp/card0": ""})
+    until(lambda: device(api).get("waits") == {})
+    calls = pod_resources.calls
+    for name in "abcdefgh":  # Each answer takes a new report.
+        ask(api, name, "uncordon", "card1")
+        answer(api, name)
+    assert pod_resources.calls - calls < 4
+
+
 def test_a_long_report_keeps_the_devices_that_matter(node, api, tmp_path):
     devices = [{"name": f"device-{n}"} for n in range(999)]
     file = tmp_path / "devices.json"

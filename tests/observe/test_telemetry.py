@@ -238,6 +238,29 @@ def test_what_cannot_be_measured_or_is_broken_is_never_idle(node, pod_resources)
     assert queried.metric("gpu_holder", pod="intel") == [1]
 
 
+@pytest.mark.parametrize("flags", [(), ("--usage",)], ids=["alone", "with-usage"])
+def test_an_amd_gpu_whose_video_engine_is_unread_needs_usage(node, pod_resources, flags):
+    clock, radeon_pro, instinct = (radeon(node.tree) for _ in range(3))
+    put(radeon_pro, vcn_busy_percent=None), put(instinct, vcn_busy_percent=None)
+    node.tree.partition(instinct, "SPX")
+    for number in range(3):
+        pod_resources.hold(f"pod{number}", AMD, f"card{number}-0")
+    queried = Queried(node, "--resource", AMD, *IDLE, *flags)
+    after_readings(queried, clock)
+    assert idlers(queried) == (["pod0", "pod1", "pod2"] if flags else ["pod0", "pod2"])
+
+
+def test_work_after_a_long_sleep_is_not_averaged_away(node):
+    gpu = node.tree.plug(driver="xe")
+    put(gpu, tile0__gt0__gtidle__idle_residency_ms=0, power__runtime_suspended_time=0)
+    queried = Queried(node, "--telemetry", "--telemetry-period=300ms")
+    until(lambda: queried.metric("gpu_utilization_ratio") == [1])
+    put(gpu, power__runtime_status="suspended")
+    until(lambda: queried.metric("gpu_suspended") == [1])
+    put(gpu, power__runtime_suspended_time=1_800_000, power__runtime_status="active")
+    assert until(lambda: queried.metric("gpu_utilization_ratio")) == [1]
+
+
 def test_a_decoding_or_divided_nvidia_gpu_is_not_idle(node, nvidia, pod_resources):
     clock, decoding, divided = (nvidia.plug() for _ in range(3))
     (piece,) = nvidia.divide(divided, "3g.40gb")

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from fastdp.allocations.record import AllocationFiles
@@ -11,8 +12,9 @@ from fastdp.kinds.nvidia.mps.board import Board
 from fastdp.kinds.nvidia.mps.control import remove_folders
 from fastdp.kubelet import podresources
 from fastdp.kubelet.handover import peers
-from fastdp.model import Error
+from fastdp.model import Container, Error
 from fastdp.observe.control import call_daemons
+from fastdp.parsing.names import slug
 from fastdp.settings import Config
 
 # An operator may keep other things in the same directory.
@@ -32,23 +34,30 @@ def run(config: Config, *, delete: bool) -> None:
     plugins.update(files.list_folder(f"{state_dir}/claims"))
     is_running = bool(others.serving or list(call_daemons(state_dir, "look_up")))
     if delete and not is_running:
-        _refuse_if_held(kubelet.root, plugins)
-        _delete(config)
+        users = _users(kubelet.root)
+        for who in (users[name] for name in sorted(plugins & users.keys())):
+            raise Error(f"{who.namespace}/{who.pod} needs these files in order to restart")
+        _delete(config, users.keys())
     print(json.dumps({"plugins": sorted(plugins), "running": is_running}))
 
 
-def _refuse_if_held(kubelet_root: str, plugins: set[str]) -> None:
+def _users(kubelet_root: str) -> dict[str, Container]:
+    """For each resource or DRA driver of any plugin, a container that has one of its devices."""
     pods = podresources.read(kubelet_root)
-    users = [who for each in pods.holders if each.plugin in plugins for who in each.containers]
-    users += (who for device, of in pods.claim_users.items() if device[2] in plugins for who in of)
-    if users:
-        raise Error(f"{users[0].namespace}/{users[0].pod} needs these files in order to restart")
+    users = {each.plugin: who for each in pods.holders for who in each.containers}
+    return users | {device[2]: who for device, of in pods.claim_users.items() for who in of}
 
 
-def _delete(config: Config) -> None:
+def _is_needed(spec: Path, in_use: Collection[str]) -> bool:
+    """Another release, whose daemon is down, may share the folder. NVIDIA's spec has no slug."""
+    return any(slug(name) in spec.name or spec.name == "fastdp-nvidia.json" for name in in_use)
+
+
+def _delete(config: Config, in_use: Collection[str]) -> None:
     for daemon in Board(config.state_dir, config.host).running():
         remove_folders(daemon)
-    specs = Path(config.specs.directory).glob("fastdp-*.json")
+    found = Path(config.specs.directory).glob("fastdp-*.json")
+    specs = (path for path in found if not _is_needed(path, in_use))
     state = (path for path in Path(config.state_dir).glob("*") if _OURS.fullmatch(path.name))
     for path in (*specs, *state):
         if path.is_dir() and not path.is_symlink():

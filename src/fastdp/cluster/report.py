@@ -16,7 +16,7 @@ from fastdp.cluster.api import Json
 from fastdp.cluster.condition import HEARTBEAT, STANDBY_PERIOD, Condition
 from fastdp.cluster.node import NodeWatch
 from fastdp.model import Error
-from fastdp.report import ANNOTATION, MAX_BYTES, REQUEST, Answer, Report, Request
+from fastdp.report import ANNOTATION, MAX_BYTES, REQUEST, Answer, Device, Report, Request
 
 # 0.2.0 writes as `fastdp`. It would take the annotation away, which its admission policy forbids.
 _MANAGER = "fastdp-report"
@@ -59,13 +59,14 @@ class Reporter:
             stored = self._condition.stored()
             self._condition.write(stored, summary, _MANAGER, annotations=annotations)
             self._written, self._written_at, wait = (summary, report), time.monotonic(), HEARTBEAT
-        return min(wait, _DRAIN_POLL) if any(each.waits for each in report.devices) else wait
+        return min(wait, _DRAIN_POLL) if any(each.waits for each in _all(report)) else wait
 
     def _gap(self, summary: Json, report: Report) -> float:
         """How long after the last write this one is due."""
         if not self._written or self._written[0] != summary:
             return 0
-        is_there = ANNOTATION in self._annotations()  # Someone may have replaced the Node.
+        # Someone may have replaced the Node, or another instance may have come and gone.
+        is_there = self._instance in self._annotations().get(ANNOTATION, "")
         if report == self._written[1]:
             return HEARTBEAT if is_there else _HOLDER_GAP
         return _HOLDER_GAP if _without_pods(report) == _without_pods(self._written[1]) else 0
@@ -98,6 +99,7 @@ def encode(report: Report) -> str:
     while len(text := _to_ascii(report)) > MAX_BYTES and devices:
         devices = devices[: len(devices) * 9 // 10]
         report = replace(report, devices=tuple(devices), omitted=total - len(devices))
+        report = report if devices else replace(report, divided=())
     return text
 
 
@@ -108,5 +110,9 @@ def _to_ascii(report: Report) -> str:
 
 def _without_pods(report: Report) -> Report:
     """It still shows whether they are known."""
-    devices = (replace(each, holders=(), used=each.used and 0) for each in report.devices)
-    return replace(report, devices=tuple(devices))
+    devices = (replace(each, holders=(), used=each.used and 0) for each in _all(report))
+    return replace(report, devices=tuple(devices), divided=())
+
+
+def _all(report: Report) -> tuple[Device, ...]:
+    return *report.devices, *report.divided

@@ -115,9 +115,9 @@ class Features:
     def _read_sensors(self) -> "Meters":
         from fastdp.observe.telemetry import Meters
 
-        observe, uses = self._core.config.observe, self._uses or tuple
+        observe = self._core.config.observe
         changed = self._cluster.report_soon if self._cluster else lambda: None
-        meters = Meters(self._core.snapshot, uses, observe.idle_after, changed)
+        meters = Meters(self._core.snapshot, self._uses, observe.idle_after, changed)
         self._workers["telemetry"] = Periodic(
             "read sensors", meters.sample, observe.telemetry_period
         )

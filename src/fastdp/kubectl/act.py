@@ -24,8 +24,8 @@ _MAX_REASON = 512
 def cordon(client: Client, given: Options) -> None:
     target = _Target(client, given)
     gpu = target.cordon(CORDON, given.reason)
-    pods = [each.pod for each in gpu.device.holders]
-    say(f"{gpu} cordoned" + (f"; {some(pods)} may go on using it" if pods else ""))
+    if pods := [each.pod for each in gpu.device.holders]:
+        say(f"{some(pods)} may go on using it")
 
 
 def drain(client: Client, given: Options) -> None:
@@ -36,8 +36,9 @@ def drain(client: Client, given: Options) -> None:
         raise Error(
             f"{given.node} evicts nothing with the chart value heal.dryRun (--heal-dry-run)"
         )
+    if (gpu := target.gpu()).device.unserved:
+        raise Error(f"{gpu} is not served, so there is nothing to drain: cordon it instead")
     gpu = target.cordon(DRAIN, given.reason)
-    say(f"{gpu} cordoned")
     shown: Mapping[str, bool] = {}
     for _ in target.reports("it stays cordoned, and the drain goes on"):
         if (waits := target.gpu().device.waits) is None:
@@ -55,7 +56,7 @@ def uncordon(client: Client, given: Options) -> None:
     target = _Target(client, given)
     before = target.gpu()
     keys = [prefix + name for prefix in (CORDON, DRAIN) for name in before.device.cordons]
-    files = target.ask("uncordon", dict.fromkeys(keys), "it will uncordon when it reads the Node")
+    files = target.ask("uncordon", dict.fromkeys(keys), "it may still be cordoned: run this again")
     gpu = target.gpu()
     if left := [fault.reason for fault in gpu.device.faults if fault.check == "cordon"]:
         raise Error(f"{gpu} is still {'; '.join(left)}")
@@ -105,10 +106,13 @@ class _Target:
         if len(reason) > _MAX_REASON:
             raise Error(f"--reason: longer than the limit of {_MAX_REASON} characters")
         name = self._device.replace(":", "-")  # An annotation's key cannot have a colon.
+        earlier = self._cordoned()
         self.ask("look_again", {prefix + name: reason}, "it will cordon when it reads the Node")
         gpu = self.gpu()
         if name not in gpu.device.cordons or gpu.health in ("Healthy", "Withheld"):
             raise Error(f"{self._name} has read the annotation {prefix}{name}, but not applied it")
+        others = sorted(self._cordoned() - earlier - {gpu.device.name})
+        say(f"{gpu} cordoned" + (f", and with it {some(others)}" if others else ""))
         return gpu
 
     def ask(self, verb: str, annotations: Mapping[str, str | None], if_silent: str) -> Any:
@@ -141,6 +145,9 @@ class _Target:
             if not rows:
                 raise Error(f"{self._name} was deleted")
             self._fleet.note("", rows[0])
+
+    def _cordoned(self) -> set[str]:
+        return {d.name for d in self.report.devices if any(f.check == "cordon" for f in d.faults)}
 
     @property
     def _node(self) -> Node:

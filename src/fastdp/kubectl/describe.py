@@ -52,6 +52,7 @@ def describe(client: Client, given: Options) -> None:
 def _fields(gpu: Gpu) -> Iterator[tuple[str, str]]:
     device, healing = gpu.device, gpu.device.healing
     yield from (("Node", gpu.node), ("Device", device.name), ("Address", device.address))
+    yield "Part of", device.parent
     yield from (("Model", device.model), ("Resource", device.resource), ("Driver", device.driver))
     yield "Memory", gibibytes(int(device.memory)) if device.memory else ""
     is_in_faults = device.faults and gpu.health != "Unknown"

@@ -80,7 +80,7 @@ def _row(gpu: Gpu, now: float, *, is_wide: bool) -> Sequence[str]:
         f"{used}/{device.shares:g}" if device.name and device.resource else "",
         ",".join(pods if is_wide or len(pods) < 3 else [pods[0], f"+{len(pods) - 1}"]),
         word(healing.state) if healing and is_known and healing.state != "in service" else "",
-        *((device.address, device.resource, memory) if is_wide else ()),
+        *((device.address or device.parent, device.resource, memory) if is_wide else ()),
         reason,
     )
 
@@ -92,7 +92,10 @@ def _summary(fleet: Fleet, every: Sequence[Gpu], now: float) -> str:
     parts = [f"{healths[each]:,} {each.lower()}" for each in HEALTHS if healths[each]]
     uses = [f"{sum(gpu.room > 0 for gpu in every):,} free"]
     uses += [f"{len(idle):,} idle ({sum(g.hours_lost(now) for g in idle):,.2f} GPU-hours lost)"]
-    is_other = (not (d := gpu.device).address and not d.model and not d.missing for gpu in every)
+    is_other = (
+        (d := g.device).parent or (d.name and not (d.address or d.model or d.missing))
+        for g in every
+    )
     text = f"{count(len(every), 'device' if any(is_other) else 'GPU')} on {count(nodes, 'node')}"
     text += f": {', '.join(parts)}; {', '.join(uses[: 1 + bool(idle)])}."
     others = len(fleet.nodes) - nodes

@@ -61,6 +61,7 @@ class Gpu(NamedTuple):
             "node": self.node,
             "name": device.name or None,
             "address": device.address or None,
+            "parent": device.parent or None,
             "resource": device.resource or None,
             "model": device.model or None,
             "memoryBytes": int(device.memory) or None,
@@ -96,9 +97,9 @@ class Gpu(NamedTuple):
 
 
 def of_node(fleet: Fleet, node: Node) -> list[Gpu]:
-    """A node that has never said which GPUs it has gets one nameless entry."""
+    """A silent node that has named no GPU gets one nameless entry."""
     silence = fleet.silence(node)
-    devices = node.report.devices if node.report else [Device("")]
+    devices = (node.report and node.report.devices) or [Device("")] * bool(silence)
     return [Gpu.of(node.name, device, silence) for device in devices]
 
 
@@ -108,6 +109,8 @@ def of_fleet(fleet: Fleet) -> Iterator[Gpu]:
 
 def named(fleet: Fleet, node: Node, text: str) -> Gpu:
     gpus, word = [gpu for gpu in of_node(fleet, node) if gpu.device.name], text.strip().lower()
+    for device in node.report.divided if node.report else ():
+        gpus.append(Gpu.of(node.name, device, fleet.silence(node)))
     found = [gpu for gpu in gpus if word and word in _names(gpu.device)]
     if len(found) > 1:  # A missing GPU's name may be another's by now.
         choices = [f"{g.device.address or g.device.alias} ({g.health})" for g in found]

@@ -49,11 +49,14 @@ def name_of(pod: Json) -> str:
 
 def _limits(container: Json) -> Counter[str]:
     limits = container.get("resources", {}).get("limits", {}).items()
-    # The API server allows only whole numbers there, and writes 1000 as 1k.
-    return +Counter({name: _whole(text) for name, text in limits if "/" in name})
+    extended = [
+        (name, text) for name, text in limits if "/" in name and "kubernetes.io/" not in name
+    ]
+    return +Counter({name: _whole(text) for name, text in extended})
 
 
 def _whole(quantity: str) -> int:
+    """The API server allows only whole numbers of an extended resource, and writes 1000 as 1k."""
     digits = quantity.rstrip("kMGTPEKi")
     power = "kMGTPE".find(quantity[len(digits) :][:1].replace("K", "k") or "?") + 1
     return int(float(digits) * (1024 if quantity.endswith("i") else 1000) ** power)

@@ -16,8 +16,8 @@ from fastdp.kubectl.output import count, say, some, warn
 from fastdp.model import Error
 from fastdp.report import ANNOTATION, CORDON, DRAIN, REQUEST
 
-_NAME = "app.kubernetes.io/name"
 _PLAN = "plan-v1.json"
+_TERMS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 _HELMS_FLAGS = {
     "--kubeconfig": "--kubeconfig",
     "--context": "--kube-context",
@@ -47,9 +47,9 @@ class _Uninstall:
             where = f"{self._release} in the namespace {self._namespace}"
             raise Error(f"there is no DaemonSet {where}: pass its name, and -n")
         todo = set(plan["nodes"]) & nodes.keys()
-        self._await_daemons(todo & ready)
+        self._await_daemons(plan["selectors"], todo & ready)
         # A pod may have got a GPU between the first look and the end of the daemon.
-        self._refuse_if_needed(todo, set(plan["plugins"]), "its files are still needed by")
+        self._refuse_if_needed(todo & ready, set(plan["plugins"]), "its files are still needed by")
         errands = Errands(self._client, self._namespace, plan["pod"], self._timeout)
         left = dict.fromkeys(todo - ready, "it is not Ready")
         left |= _failures(_each(lambda name: self._clean(nodes[name], errands, plan), todo & ready))
@@ -65,8 +65,13 @@ class _Uninstall:
             raise Error(
                 f"the release {self._release} is of another chart, which only includes fastdp"
             )
-        pod = template(daemon_set, self._client.find(self._daemon_set(f"{self._release}-mps")))
-        nodes, errands = self._daemons(), Errands(self._client, self._namespace, pod, self._timeout)
+        mps = self._client.find(self._daemon_set(f"{self._release}-mps"))
+        if mps and mps["spec"]["template"]["spec"]["containers"][0]["name"] != "mps":
+            mps = None  # It is another release, with a name that ends so.
+        daemon_sets, pod = [*filter(None, [mps]), daemon_set], template(daemon_set, mps)
+        selectors = [_selector(each["spec"]["selector"]) for each in daemon_sets]
+        nodes = self._daemons(selectors)
+        errands = Errands(self._client, self._namespace, pod, self._timeout)
         found = _each(lambda name: errands.run(name, "list"), nodes & ready)
         if failures := _failures(found):
             raise Error(f"cannot tell what pods need: {some(_lines(failures), '; ')}")
@@ -74,11 +79,15 @@ class _Uninstall:
             name for each in found.values() if isinstance(each, dict) for name in each["plugins"]
         }
         self._refuse_if_needed(nodes, plugins, "nothing is removed, since it is still needed by")
-        self._store(plan := {"pod": pod, "nodes": sorted(nodes), "plugins": sorted(plugins)})
+        if unasked := nodes - ready:
+            why = f"{some(sorted(unasked))} cannot be asked, and has devices in use by"
+            self._refuse_if_needed(unasked, None, f"nothing is removed, since {why}")
+        plan = {"pod": pod, "nodes": sorted(nodes), "plugins": sorted(plugins)}
+        self._store(plan := plan | {"selectors": selectors})
         if is_helms:
             self._helm("uninstall")
-        for name in (self._release, f"{self._release}-mps"):
-            self._client.delete(self._daemon_set(name))
+        for each in daemon_sets:
+            self._client.delete(self._daemon_set(each["metadata"]["name"]))
         say(f"{'release' if is_helms else 'daemonset'} {self._release} deleted")
         return plan
 
@@ -95,19 +104,18 @@ class _Uninstall:
             raise Error(f"helm {words[0]}: {done.stderr.strip()}")
         return done.stdout
 
-    def _refuse_if_needed(self, nodes: Set[str], plugins: Set[str], refusal: str) -> None:
+    def _refuse_if_needed(self, nodes: Set[str], plugins: Set[str] | None, refusal: str) -> None:
         if needy := sorted(_holders(self._client, nodes, plugins)):
             raise Error(f"{refusal} {count(len(needy), 'pod')}: {some(needy)}")
 
-    def _daemons(self) -> set[str]:
+    def _daemons(self, selectors: Iterable[str]) -> set[str]:
         """The nodes that have a pod of the release."""
-        selector = f"{_NAME} in ({self._release},{self._release}-mps)"
-        found = self._client.items(self._path("pods"), labelSelector=selector)
-        return {pod["spec"].get("nodeName", "") for pod in found} - {""}
+        lists = (self._client.items(self._path("pods"), labelSelector=each) for each in selectors)
+        return {pod["spec"].get("nodeName", "") for found in lists for pod in found} - {""}
 
-    def _await_daemons(self, nodes: Set[str]) -> None:
+    def _await_daemons(self, selectors: Iterable[str], nodes: Set[str]) -> None:
         deadline = time.monotonic() + self._timeout
-        while left := sorted(self._daemons() & nodes):
+        while left := sorted(self._daemons(selectors) & nodes):
             if time.monotonic() > deadline:
                 raise Error(f"fastdp's pods have yet to end on {some(left)}: run this again")
             time.sleep(0.5 + len(left) / 500)
@@ -115,10 +123,10 @@ class _Uninstall:
     def _clean(self, node: Node, errands: Errands, plan: Json) -> Json:
         """Each step can be done twice."""
         client, path = self._client, path_of("nodes", node.name)
-        if errands.run(node.name, "delete")["running"]:
+        if (found := errands.run(node.name, "delete"))["running"]:
             warn(f"another fastdp runs on {node.name}, so all is left there as it is")
             return {}
-        drivers = [name for name in plan["plugins"] if "/" not in name]
+        drivers = [name for name in {*plan["plugins"], *found["plugins"]} if "/" not in name]
         for driver in drivers if (group := drivers and pods.dra_group(client)) else ():
             about = f"spec.driver={driver},spec.nodeName={node.name}"
             client.delete(path_of("resourceslices", group=str(group)), fieldSelector=about)
@@ -147,18 +155,28 @@ class _Uninstall:
         return path_of(kind, name, self._namespace)
 
 
-def _holders(client: Client, nodes: Set[str], plugins: Set[str]) -> Iterator[str]:
-    """The pods on those nodes that have a device, or are about to get one."""
-    group = any("/" not in name for name in plugins) and pods.dra_group(client)
+def _selector(selector: Json) -> str:
+    terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
+    for each in selector.get("matchExpressions", ()):
+        terms.append(_TERMS[each["operator"]].format(each["key"], ",".join(each.get("values", ()))))
+    return ",".join(terms)
+
+
+def _holders(client: Client, nodes: Set[str], plugins: Set[str] | None) -> Iterator[str]:
+    """The pods there that have a device, or are about to. With no `plugins`, any device counts."""
+
+    def is_ours(name: str) -> bool:
+        return plugins is None or name in plugins
+
+    has_drivers = plugins is None or any("/" not in name for name in plugins)
+    group = has_drivers and pods.dra_group(client)
     claims = client.items(path_of("resourceclaims", group=group)) if group else ()
-    ours = {
-        pods.name_of(c) for c in claims if any(r["driver"] in plugins for r in pods.allocated(c))
-    }
+    ours = {pods.name_of(c) for c in claims if any(is_ours(r["driver"]) for r in pods.allocated(c))}
     alive = "status.phase!=Succeeded,status.phase!=Failed"
     for pod in client.items(path_of("pods"), fieldSelector=alive, limit="500"):
         claimed = {f"{pod['metadata']['namespace']}/{name}" for name, _ in pods.claims(pod)}
         if pod["spec"].get("nodeName") in nodes and (
-            plugins & {*pods.devices(pod)} or claimed & ours
+            any(map(is_ours, pods.devices(pod))) or claimed & ours
         ):
             yield pods.name_of(pod)
 

@@ -46,7 +46,7 @@ class _Case:
         fleet = Fleet.reporting(self._client, names=[node])
         found, wanted = list(gpus.of_fleet(fleet)), pods.devices(self._pod)
         if silence := fleet.silence(fleet.nodes[node]):
-            yield f"Nothing is known of its GPUs, and no GPU container can start, since {silence}."
+            yield f"Nothing is known of its GPUs, since {silence}."
         elif own := [g for g in found if any(h.pod == self._name for h in g.device.holders)]:
             yield from (f"It holds {gpu}, which is {_state(gpu)}." for gpu in own)
         elif is_rejected or phase == "Pending":
@@ -140,7 +140,11 @@ class _Case:
                     yield f"Its claim {name} needs the chart value dra.enabled on some node."
                     continue
                 yield f"Its claim {name} asks for {number} of {wanted}. There are {_tally(theirs)}."
-                yield from self._fit(number, fleet, theirs, "the claim's selectors or amounts, ")
+                if any(gpu.device.is_divisible for gpu in theirs):
+                    yield "It may want a part of one, and only the scheduler knows which parts fit."
+                    yield from _holding(theirs)
+                else:
+                    yield from self._fit(number, fleet, theirs, "the claim's selectors, ")
 
     def _fit(
         self, number: int, fleet: Fleet, theirs: list[Gpu], besides: str = ""
@@ -153,9 +157,7 @@ class _Case:
             yield f"A pod's devices must be on one node, and none has over {max(size.values()):g}."
         elif not (roomy := [node for node in room if room[node] >= number]):
             yield f"No node has that many free: the most is {max(room.values()):g}."
-            holders = sorted({each.pod for gpu in theirs for each in gpu.device.holders})
-            yield from [f"They are held by {some(holders)}."] if holders else ()
-            yield from _ailing(theirs)
+            yield from _holding(theirs)
         else:
             wanted = self._spec.get("nodeSelector", {}).items()
             roomy.sort(key=lambda node: not wanted <= fleet.nodes[node].metadata.labels.items())
@@ -190,6 +192,12 @@ def _tally(found: Sequence[Gpu]) -> str:
     order = "Free", "Held", *HEALTHS
     parts = (f"{states[each]:,} {each.lower()}" for each in order if states[each])
     return f"{count(len(found), 'GPU')} for that: {', '.join(parts)}"
+
+
+def _holding(found: Sequence[Gpu]) -> Iterator[str]:
+    if holders := sorted({each.pod for gpu in found for each in gpu.device.holders}):
+        yield f"They are held by {some(holders)}."
+    yield from _ailing(found)
 
 
 def _ailing(found: Sequence[Gpu]) -> Iterator[str]:

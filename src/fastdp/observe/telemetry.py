@@ -36,7 +36,7 @@ class Meters:
     def __init__(
         self,
         snapshot: Callable[[], Snapshot],
-        uses: Callable[[], Sequence[Use]],
+        uses: Callable[[], Sequence[Use]] | None,
         idle_after: float,
         on_idle_change: Callable[[], object],
     ) -> None:
@@ -85,8 +85,11 @@ class Meters:
         parts = (each for each in _on(unit, snapshot) if each.key != unit.key)
         is_divided = any(each.address not in (None, unit.address) for each in parts)
         is_broken = any(fault.loses_work for fault in snapshot.faults.get(unit.key, ()))
-        uses = (use for use in self._uses() if use.address == unit.address)
-        is_measured = not is_divided and (reading.suspended or reading.utilization is not None)
+        uses = [use for use in self._uses() if use.address == unit.address] if self._uses else []
+        sees_all = reading.utilization is not None and bool(
+            self._uses or not reading.unread_engines
+        )
+        is_measured = not is_divided and (reading.suspended or sees_all)
         is_unused = is_measured and not is_broken and not idle.is_used(reading, gpu.reading, uses)
         rests = idle.go_on(gpu.rests, snapshot.allocations.get(unit.key, ()) if is_unused else ())
         return gpu._replace(reading=reading, is_measured=is_measured, rests=rests)

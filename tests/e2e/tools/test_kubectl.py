@@ -17,6 +17,7 @@ import yaml
 from fastdp.cluster.api import Api
 
 from harness import Node, free_port, healthy, run, until
+from nvidia_node import SERVE
 from pods import PodKubelet
 from sensors import QUICKLY, put, radeon
 
@@ -186,6 +187,27 @@ def test_commands_succeed_only_once_the_node_has_acted(site):
     assert not [key for key in annotations if key.startswith("request.")]
 
 
+def test_a_gpu_that_is_divided_or_not_served_can_be_named(site, nvidia):
+    gpu, unserved = nvidia.plug(), site.tree.plug()
+    nvidia.divide(gpu, "3g.40gb", "1g.10gb")
+    site.serve(*SERVE, "--mig-strategy=mixed", "--heal=evict", "--heal-lease=")
+    site.reports("divided")
+    name = site.name
+    assert "3 devices on 1 node" in plugin("get", name)[0]
+    slices = sorted(key for key, each in site.gpus().items() if each["parent"] == gpu.address)
+    assert cells(plugin("drain", name, gpu.address)[0]) == [
+        f"{name}/nvidia1 cordoned, and with it {slices[0]}, {slices[1]}",
+        f"{name}/nvidia1 drained",
+    ]
+    assert sorted(site.gpus("--unhealthy")) == slices
+    assert plugin("uncordon", name, "nvidia1")[0] == f"{name}/nvidia1 uncordoned\n"
+    assert not site.gpus("--unhealthy")
+
+    assert "nothing to drain" in failure("drain", name, unserved.address)
+    plugin("cordon", name, unserved.address), plugin("uncordon", name, unserved.address)
+    assert "cordon.fastdp" not in str(site.api.get(site.path)["metadata"]["annotations"])
+
+
 def test_a_missing_value_device_or_right_is_named(site, tmp_path):
     name = site.name
     assert "nodeReport.enabled" in failure("get", name)
@@ -244,9 +266,10 @@ def test_a_silent_node_is_unknown(site):
     for damaged in "{", '{"devices": [{"name": 1}]}', '{"time": 1e99}', '{"a":' + "[" * 9999:
         site.forge(damaged)
         assert "its report is damaged" in said()
-    site.forge(report)
     site.set_status(site.path, "Node", conditions=[{"type": "Ready", "status": "Unknown"}])
-    assert said() == "the node is NotReady"
+    for devices in report["devices"], []:
+        site.forge(report | {"devices": devices})
+        assert said() == "the node is NotReady"
 
 
 def test_a_nodes_text_stays_text(site):
@@ -302,7 +325,7 @@ def test_why(site):
         site.create_pod(f"{name}-{pod}", limits, **spec)
         return plugin("why", f"pod/{name}-{pod}", "-n", "kube-system")[0]
 
-    text = why("two", {resource: 2})
+    text = why("two", {resource: 2, "kubernetes.io/batch-cpu": "500m"})
     assert (
         f"asks for 2 of {resource}. The cluster has 3 GPUs for that: 1 free, 1 held, 1 mis" in text
     )
@@ -325,3 +348,47 @@ def test_why(site):
     text = plugin("why", f"kube-system/{name}-late")[0]
     assert f"was rejected by {name}: no " in text
     assert "card1 is missing" in text
+
+
+def test_why_gives_no_verdict_on_parts_of_a_gpu(site):
+    name, driver = site.name, f"{site.name}.example.com"
+    device = {"name": "card0", "driver": driver, "used": 0.5, "isDivisible": True}
+    site.forge({"time": int(time.time()), "devices": [device]})
+    root, selector = "/apis/resource.k8s.io/v1", {"expression": f"device.driver == '{driver}'"}
+    kind = {"metadata": {"name": name}, "spec": {"selectors": [{"cel": selector}]}}
+    site.api.send("POST", f"{root}/deviceclasses", kind)
+    requests = [{"name": "gpu", "exactly": {"deviceClassName": name, "count": 2}}]
+    claim = {"metadata": {"name": name}, "spec": {"devices": {"requests": requests}}}
+    site.api.send("POST", f"{root}/namespaces/kube-system/resourceclaims", claim)
+    site.create_pod(name, resourceClaims=[{"name": "gpu", "resourceClaimName": name}])
+    assert plugin("why", f"kube-system/{name}")[0].endswith("knows which parts fit.\n")
+    site.forge({"time": int(time.time()), "devices": [device | {"isDivisible": False}]})
+    assert "none has over 1" in plugin("why", f"kube-system/{name}")[0]
+
+
+def test_an_uninstall_waits_for_a_node_that_cannot_be_asked(site):
+    name, sets = site.name, "/apis/apps/v1/namespaces/kube-system/daemonsets"
+    site.set_status(site.path, "Node", conditions=[{"type": "Ready", "status": "Unknown"}])
+    site.set_status(site.path, "Node", allocatable={"pods": "10"}, capacity={"pods": "10"})
+    pod = {"containers": [{"name": "fastdp", "image": "none"}], "nodeName": name}
+    pod |= {"tolerations": [{"operator": "Exists"}]}
+    for own in name, f"{name}-mps":  # The second is another release.
+        selector = {"matchExpressions": [{"key": "app", "operator": "In", "values": [own]}]}
+        template = {"metadata": {"labels": {"app": own}}, "spec": pod}
+        spec = {"selector": selector, "template": template}
+        site.api.send("POST", sets, {"metadata": {"name": own}, "spec": spec})
+    until(lambda: site.api.get(f"{ROOT}/pods", labelSelector=f"app={name}")["items"], period=0.2)
+    site.create_pod(f"{name}-train", {site.resource: 1}, nodeName=name)
+
+    uninstall = "uninstall", name, "-n", "kube-system"
+    assert failure(*uninstall).endswith(f"in use by 1 pod: kube-system/{name}-train")
+    assert kubectl("get", "-n", "kube-system", "daemonset", name)
+    site.api.send("DELETE", f"{ROOT}/pods/{name}-train", gracePeriodSeconds="0")
+    for _ in range(2):
+        assert failure(*uninstall) == f"error: run this again to finish {name}: it is not Ready"
+    assert f"/{name}\n" not in kubectl("get", "-n", "kube-system", "daemonsets", "-oname")
+    site.api.send("DELETE", site.path)
+    assert plugin(*uninstall)[0] == f"{name} uninstalled, and 0 nodes cleaned\n"
+    assert "there is no DaemonSet" in failure(*uninstall)
+    site.api.send("DELETE", f"{sets}/{name}-mps")
+    site.api.send("POST", "/api/v1/nodes", {"metadata": {"name": name}})  # For the fixture.

@@ -1,6 +1,7 @@
 """Reads the sensors of amdgpu, i915 and xe in sysfs. Any read may block, and would wake the GPU."""
 
 import glob
+import os
 import re
 import struct
 from time import monotonic
@@ -8,6 +9,7 @@ from time import monotonic
 from fastdp.host import Host, pci
 from fastdp.host.devscan import Card
 from fastdp.host.files import peek
+from fastdp.kinds.drm import kfd
 from fastdp.telemetry import Telemetry, known, scaled
 
 DRIVERS = ("amdgpu", "i915", "xe")
@@ -25,12 +27,11 @@ class Reader:
 
     def __init__(self, card: Card, host: Host) -> None:
         self._card, self._host, self._device = card, host, host.sys + card.devpath
-        self._counts: dict[
-            str, tuple[float, int]
-        ] = {}  # When each counter was read, and its value.
+        self._counts: dict[str, tuple[float, int]] = {}  # When each was read, and its value.
 
     def read(self) -> Telemetry:
         if pci.is_asleep(self._device):
+            self._counts.clear()  # A rate over the whole sleep would hide the work that ends it.
             return Telemetry(suspended=True)
         return self._amd() if self._card.driver == "amdgpu" else self._intel()
 
@@ -39,9 +40,13 @@ class Reader:
             busy = self._number(f"{name}_busy_percent")
             return None if busy is None or busy > 100 else busy / 100  # All ones means unknown.
 
+        engines = known(memory=percent("mem"), video=percent("vcn"))
+        # A GPU that can be partitioned has no encoder, and decodes only to feed its other work.
+        sees_all = "video" in engines or os.path.exists(f"{self._device}/{kfd.MODE_FILE}")
         return Telemetry(
             utilization=percent("gpu"),
-            engines=known(memory=percent("mem"), video=percent("vcn")),
+            engines=engines,
+            unread_engines=() if sees_all else ("video",),
             memory_used_bytes=self._number("mem_info_vram_used"),
             memory_total_bytes=self._number("mem_info_vram_total"),
             # MI300 has no sensor at its edge, only one at its junction.
