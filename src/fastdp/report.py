@@ -47,6 +47,7 @@ class Device(_Record, frozen=True):
     address: str = ""
     alias: str = ""  # Another name for it, if it has no address. It fits in an annotation's key.
     driver: str = ""  # The DRA driver that serves it.
+    dra_name: str = ""  # As a claim has it, if that is not the alias.
     parent: str = ""  # The address of the GPU that it is a part of.
     is_divisible: bool = False  # A claim may take a part of it.
     model: str = ""

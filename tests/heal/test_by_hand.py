@@ -34,6 +34,24 @@ def test_drain_then_repair_then_uncordon(ward):
     ward.kubelet.wait_for(I915, healthy("card0-0", "card1-0"))
 
 
+def test_on_a_full_node_a_drain_first_takes_its_pods_id_from_the_scheduler(ward):
+    (gpu,) = ward.plug(1)
+    ward.api.node["status"] = status = {"allocatable": {I915: "2"}}
+    ward.api.intercept = lambda method, path: 0 if path.endswith("/status") else None
+    ward.heal("evict", "--shared-dev-num=2")
+    uid, _ = ward.run("a", "card0-0"), ward.run("protected", "card0-1")
+    ward.api.protected.add("protected")
+    ward.api.edit_node(annotations={"drain.fastdp/card0": ""})
+    ward.waits(gpu, "the scheduler has yet to hear")
+    # A restarted kubelet could otherwise kill the pod that stays.
+    ward.kubelet.wait_for(I915, healthy("card0-1"))
+    assert not ward.api.evicted
+    status["allocatable"][I915] = "1"
+    ward.waits(gpu, "team/a is ending")
+    assert ward.api.evicted == [uid]
+    assert ward.kubelet.lists(I915)[-1].healthy == ["card0-1"]
+
+
 def test_a_drain_that_cannot_end_says_so(ward):
     ward.plug(1)
     ward.heal("evict", "--allocation-check-period=1h")

@@ -1,6 +1,6 @@
 """Wires `--heal`. The default daemon never imports this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from fastdp.heal.story import Story
 from fastdp.heal.turns import Turns
 from fastdp.host import boot_id
 from fastdp.inventory.kind import Item
+from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import Holder
 
 if TYPE_CHECKING:
@@ -41,12 +42,17 @@ def wire(
     def turned_away(item: Item) -> list[Holder]:
         return [holder for each in of(item) for holder in each.turned_away(item)]
 
+    def let_go(holders: Set[str]) -> Snapshot:
+        if not rules.dry_run:
+            core.reconciler.observe(leaving=holders)
+        return core.snapshot()
+
     config, rules, name = core.config, core.config.heal, core.config.cluster.node
     connect, drainer = partial(Api, config.cluster.kubeconfig), None
     api = connect() if rules.uses_api else None
     if api and "evict" in rules.means:
         mover = Mover(Pods(connect(), name), config.check_period)
-        drainer = Drainer(mover, Scheduler(api, name, is_withdrawn).avoids, turned_away)
+        drainer = Drainer(mover, Scheduler(api, name, is_withdrawn).avoids, turned_away, let_go)
     node = Node(
         core.snapshot,
         core.refreshed,

@@ -35,6 +35,7 @@ class Observed(NamedTuple):
     claims: Claims = Claims()
     grants: Sequence[Allocation] = ()  # Those that the reading may lack.
     existing: Set[str] = frozenset()  # The held nodes that exist.
+    leaving: Set[str] = frozenset()  # The keys of the holders that a drain is about to evict.
     boot_id: str = ""
     unix_time: float = 0
     time: float = 0  # By the monotonic clock.
@@ -178,7 +179,7 @@ def _with_plugins(snapshot: Snapshot, observed: Observed, last: Snapshot) -> Sna
     earlier.update(each.plugin for each in observed.claims.holders)
     earlier.update(each.terms.plugin for each in snapshot.every_allocation() if each.is_ours)
     served = {*placement.plugins, *(name for name in earlier if slug(name) not in serving)}
-    lists = withhold.lists(snapshot, served, observed.existing, observed.boot_id)
+    lists = withhold.lists(snapshot, served, observed.existing, observed.leaving, observed.boot_id)
     waits = [snapshot.withheld.get(i.unit.key) for i in placement.offers if i.terms.is_dra]
     blockers = (each for wait in waits if wait for each in wait.allocations)
     if not any(lists.values()) and not all(each.is_ours for each in blockers):

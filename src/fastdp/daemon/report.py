@@ -135,6 +135,7 @@ class Author:
             unit.address or "",
             "" if is_pci else item.dra_names()[0],
             driver=item.terms.plugin if item.terms.is_dra else "",
+            dra_name=item.dra_names()[0] if is_pci and item.terms.is_dra else "",
             parent=(parent and parent.address) or "",
             is_divisible=bool(is_shared or (unit.hardware.cut and not parent)),
             model=_text(item.facts().product or ""),

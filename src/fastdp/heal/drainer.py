@@ -11,6 +11,7 @@ from fastdp.inventory.terms import Holder
 from fastdp.model import explain
 
 _SHOWN = 8  # Pods in one note.
+_UNJUDGED = "still holds it"
 UNNAMED = "a pod has only just got it"
 
 
@@ -20,8 +21,13 @@ class Drainer:
         mover: Mover,
         avoids: Callable[[Sequence[Item], Snapshot, float], bool],
         turned_away: Callable[[Item], Iterable[Holder]],
+        let_go: Callable[[Set[str]], Snapshot],
     ) -> None:
-        """`turned_away` gives the claims that have a device, but were refused it."""
+        """`turned_away` gives the claims that have a device, but were refused it.
+
+        `let_go` takes the keys of all holders that are leaving, and returns the new snapshot.
+        """
+        self._let_go, self._leaving = let_go, dict[str, set[str]]()
         self._mover, self._avoids, self._turned_away = mover, avoids, turned_away
         self._targets: dict[str, Set[Target]] = {}  # By GPU, as of its last look.
         self.look_again = mover.look_again
@@ -47,6 +53,11 @@ class Drainer:
         movable = sorted({str(each.pod) for each in verdicts if not each.why})
         staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
         staying += [UNNAMED] * (bool(held) and not holding)
+        named = (each for each in held if each.pods)
+        leaving = {each.key for each in named if all(judged[t].is_leaving for t in targets([each]))}
+        if leaving != self._leaving.get(key, set()):
+            self._leaving[key] = leaving
+            snapshot = self._let_go(set[str]().union(*self._leaving.values()))
         if not movable:
             self._movable_since.pop(key, None)
             return [], staying
@@ -67,9 +78,12 @@ class Drainer:
     def keep(self, keys: Set[str]) -> None:
         """Forgets all other GPUs."""
         self._targets = {key: self._targets[key] for key in keys & self._targets.keys()}
+        self._leaving = {key: self._leaving[key] for key in keys & self._leaving.keys()}
         self._movable_since = {k: at for k, at in self._movable_since.items() if k in keys}
         self._mover.keep(set[Target]().union(*self._targets.values()))
 
     def remaining(self, held: Sequence[Holder]) -> list[Verdict]:
         """For any thread."""
-        return [self._mover.current(each) or Verdict(each.pod) for each in targets(held)]
+        return [
+            self._mover.current(each) or Verdict(each.pod, why=_UNJUDGED) for each in targets(held)
+        ]

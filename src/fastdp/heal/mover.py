@@ -14,6 +14,7 @@ from fastdp.kubelet.podresources import is_only_listed
 from fastdp.model import Error, Pod
 
 OPT_OUT = "heal.fastdp/evict"
+_ENDING = "is ending"
 _RETRY = 5.0  # Seconds between attempts, as in kubectl drain.
 _RACE = 30.0  # Seconds after a fault within which the scheduler may still hand out the GPU.
 
@@ -33,6 +34,10 @@ class Verdict(NamedTuple):
     is_final: bool = False  # Only a person can change that.
     is_gone: bool = False
     until: float = math.inf  # By the monotonic clock.
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.why in ("", _ENDING) or self.is_gone
 
     def __str__(self) -> str:
         return f"{self.pod} {self.why or 'is about to be evicted'}"
@@ -97,7 +102,7 @@ class Mover:
             return False
         # A pod may hold the GPU through several claims.
         for each in (each for each, other in self.verdicts.items() if other.uid == verdict.uid):
-            self._note(each, verdict._replace(why="is ending", until=math.inf))
+            self._note(each, verdict._replace(why=_ENDING, until=math.inf))
         self._record(verdict, "GpuEvicted", f"{cause}, so the pod is evicted")
         return True
 
@@ -127,7 +132,7 @@ class Mover:
         if not (pod and found and is_same) or has_ended:
             return Verdict(target.pod, why="has ended, but is not released yet", is_gone=True)
         if is_leaving(found):
-            return Verdict(pod, uid, "is ending")
+            return Verdict(pod, uid, _ENDING)
         if why := _exemption(found, target.claim, since):
             until = time.monotonic() + self._period
             return Verdict(pod, uid, f"is left alone: {why}", is_final=True, until=until)

@@ -12,7 +12,8 @@ class Count(NamedTuple):
     expected: int
 
     def __str__(self) -> str:
-        return f"{self.resource} has {self.found} of the {self.expected} GPUs that it expects"
+        gpus = f"{self.expected} GPU{'s' * (self.expected != 1)}"
+        return f"{self.resource} has {self.found} of the {gpus} that it expects"
 
 
 def counts(snapshot: Snapshot) -> Iterator[Count]:

@@ -63,7 +63,7 @@ def uncordon(client: Client, given: Options) -> None:
     if not (keys or files):
         raise Error(f"{gpu} was not cordoned")
     say(f"{gpu} uncordoned")
-    if gpu.health != "Healthy":
+    if gpu.device.faults or gpu.device.withheld or gpu.device.missing:
         warn(f"it stays out of service: {gpu.reason}")
 
 
@@ -79,6 +79,8 @@ def clear(client: Client, given: Options) -> None:
         why = remaining and f", but is out of service: {remaining}"
         raise Error(f"{gpu} has no lasting fault to clear{why}")
     say(f"{gpu} cleared: {ended}")
+    if gpu.device.missing and (pods := [each.pod for each in gpu.device.holders]):
+        warn(f"it is gone, but still held by {some(pods)}")
     if remaining:
         warn(f"it stays out of service: {remaining}")
 
@@ -91,7 +93,9 @@ class _Target:
         self._fleet = Fleet.reporting(client, names=[given.node])
         self._deadline = time.monotonic() + given.timeout
         if silence := self._fleet.silence(self._node):
-            raise Error(f"{given.node} cannot act, since {silence}")
+            if not self._node.report:
+                raise Error(f"{given.node} cannot act, since {silence}")
+            warn(f"{given.node} may not answer, since {silence}")  # An annotation outlasts that.
         device = gpus.named(self._fleet, self._node, given.device).device
         self._device = device.alias or device.address  # Its name may pass to another GPU.
 
@@ -103,10 +107,12 @@ class _Target:
         return gpus.named(self._fleet, self._node, self._device)
 
     def cordon(self, prefix: str, reason: str) -> Gpu:
+        """With no reason, it keeps an earlier one."""
         if len(reason) > _MAX_REASON:
             raise Error(f"--reason: longer than the limit of {_MAX_REASON} characters")
         name = self._device.replace(":", "-")  # An annotation's key cannot have a colon.
-        earlier = self._cordoned()
+        earlier, stored = self._cordoned(), self._node.metadata.annotations
+        reason = reason or stored.get(DRAIN + name) or stored.get(CORDON + name, "")
         self.ask("look_again", {prefix + name: reason}, "it will cordon when it reads the Node")
         gpu = self.gpu()
         if name not in gpu.device.cordons or gpu.health in ("Healthy", "Withheld"):
@@ -140,7 +146,11 @@ class _Target:
                 raise Error(
                     f"{self._name} has not finished within {age(self._timeout)}: {if_silent}"
                 )
-            time.sleep(_POLL)
+            try:
+                time.sleep(_POLL)
+            except KeyboardInterrupt:
+                warn(f"interrupted: {if_silent}")
+                raise
             rows, _ = self._client.table(NODES, fieldSelector=f"metadata.name={self._name}")
             if not rows:
                 raise Error(f"{self._name} was deleted")

@@ -9,6 +9,7 @@ from fastdp.kubectl.client import Client, Json, path_of
 from fastdp.model import Error
 
 _REPORTING = 'exec fastdp "$@" >/dev/termination-log 2>&1'
+_LABEL = "fastdp/uninstall"
 _POLL = 0.5  # Seconds.
 _HOPELESS = (
     "ErrImageNeverPull",
@@ -49,21 +50,25 @@ def template(daemon_set: Json, mps: Json | None) -> Json:
 
 
 class Errands:
-    def __init__(self, client: Client, namespace: str, spec: Json, timeout: float) -> None:
-        self._client, self._namespace, self._spec, self._timeout = client, namespace, spec, timeout
+    def __init__(self, client: Client, namespace: str, release: str, timeout: float) -> None:
+        self._client, self._release, self._timeout = client, release, timeout
+        self._pods = path_of("pods", namespace=namespace)
 
-    def run(self, node: str, verb: str) -> Json:
+    def sweep(self) -> None:
+        """Deletes the pods that an interrupted run has left."""
+        ours = f"{_LABEL}={self._release}"
+        self._client.delete(self._pods, labelSelector=ours, gracePeriodSeconds="0")
+
+    def run(self, spec: Json, node: str, verb: str) -> Json:
         """Returns what the command printed. Raises Error."""
         name, deadline = f"fastdp-uninstall-{os.urandom(5).hex()}", time.monotonic() + self._timeout
         command = ["sh", "-c", _REPORTING, "sh", "leftovers", verb]
-        containers = [{**self._spec["containers"][0], "command": command}]
-        spec = {**self._spec, "containers": containers, "nodeName": node}
+        containers = [{**spec["containers"][0], "command": command}]
+        spec = {**spec, "containers": containers, "nodeName": node}
         # If we are killed, it must not start late, when fastdp may have been installed again.
         spec["activeDeadlineSeconds"] = int(min(self._timeout, 3600)) + 1
-        path = path_of("pods", name, self._namespace)
-        self._client.send(
-            "POST", path.rpartition("/")[0], {"metadata": {"name": name}, "spec": spec}
-        )
+        path, metadata = f"{self._pods}/{name}", {"name": name, "labels": {_LABEL: self._release}}
+        self._client.send("POST", self._pods, {"metadata": metadata, "spec": spec})
         try:
             while (result := _result(self._client.get(path).get("status", {}))) is None:
                 if time.monotonic() > deadline:

@@ -15,6 +15,8 @@ from fastdp.report import ANNOTATION, POD_LABEL, Report
 NODES = path_of("nodes")
 NEEDS_REPORT = "the chart value nodeReport.enabled (--node-report)"
 _STALE = 360  # Seconds. A daemon renews its report every 300.
+_START = 15  # Seconds by which a new pod's status may lag behind its first report.
+_EARLY = ("Pending", "ContainerCreating", "PodInitializing", "Running")
 _POD = re.compile(r"([a-z0-9][-a-z0-9]{0,62})/[a-z0-9][-.a-z0-9]*")
 _DECODER = msgspec.json.Decoder(Report)
 
@@ -53,14 +55,15 @@ class DaemonPod(NamedTuple):
     name: str
     node: str
     state: str  # Empty if it is running and ready.
+    may_be_new: bool  # Nothing shows that it has ever failed.
 
     @classmethod
     def of(cls, namespace: str, row: Row) -> "DaemonPod":
-        name, ready, status, _, _, _, node = map(str, row.cells[:7])
+        name, ready, status, restarts, _, _, node = map(str, row.cells[:7])
         state = (
             status if status != "Running" else "" if len({*ready.split("/")}) < 2 else "not ready"
         )
-        return cls(f"{namespace}/{name}", node, state)
+        return cls(f"{namespace}/{name}", node, state, restarts == "0" and status in _EARLY)
 
 
 class Fleet:
@@ -129,12 +132,13 @@ class Fleet:
             return node.problem or f"fastdp has made no report{next(states, '')}"
         if not node.is_ready:
             return f"the node is {node.status.partition(',')[0]}"
+        seconds = self._client.now() - report.time
         if node.namespace and node.namespace in self.watches:
             if not (pod := pods.get(report.pod)):
                 return f"fastdp's pod is gone, and no other with {NEEDS_REPORT} has reported"
-            if pod.state:
+            if pod.state and not (pod.may_be_new and seconds < _START):
                 return f"fastdp's pod {pod.name} is {pod.state}"
-        if (seconds := self._client.now() - report.time) < -_STALE:
+        if seconds < -_STALE:
             return f"the node's clock is {age(-seconds)} ahead"
         return f"fastdp has been silent for {age(seconds)}" if seconds > _STALE else ""
 

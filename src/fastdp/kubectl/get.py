@@ -41,7 +41,8 @@ def get(client: Client, given: Options) -> None:
         if not given.no_headers:
             say("", _summary(fleet, every, now))
     else:
-        nothing(f"No such GPUs. {_summary(fleet, every, now)}" if every else "No GPUs found.")
+        has_summary = every and not given.no_headers
+        nothing(f"No such GPUs. {_summary(fleet, every, now)}" if has_summary else "No GPUs found.")
 
 
 def _check(fleet: Fleet, given: Options) -> None:

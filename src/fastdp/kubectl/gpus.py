@@ -93,7 +93,7 @@ class Gpu(NamedTuple):
         }
 
     def __str__(self) -> str:
-        return f"{self.node}/{self.device.name}"
+        return f"{self.node}/{self.device.name}" if self.device.name else f"a GPU of {self.node}"
 
 
 def of_node(fleet: Fleet, node: Node) -> list[Gpu]:
@@ -126,4 +126,4 @@ def named(fleet: Fleet, node: Node, text: str) -> Gpu:
 def _names(device: Device) -> set[str]:
     address = device.address
     spellings = address, address.replace(":", "-"), address.removeprefix("0000:")
-    return {name.lower() for name in (device.name, device.alias, *spellings)}
+    return {name.lower() for name in (device.name, device.alias, device.dra_name, *spellings)}

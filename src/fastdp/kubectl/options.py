@@ -39,6 +39,10 @@ def parse(arguments: Sequence[str]) -> Options:
     if not given.command:
         parser.print_help()
         parser.exit()
+    if given.command == "top":
+        given.by = _TOP.get(given.by, given.by)
+        if given.by not in _TOP.values():
+            given.by, given.nodes = "gpus", [given.by, *given.nodes]
     if vars(given).get("nodes") and given.selector:
         parser.error("give names of nodes or -l, and not both")
     if vars(given).get("all_namespaces"):
@@ -51,7 +55,7 @@ def parse(arguments: Sequence[str]) -> Options:
 
 def _parser() -> argparse.ArgumentParser:
     common = _common()
-    about = "See and steer the GPUs that fastdp serves. The other flags of kubectl work too."
+    about = "See and steer the GPUs that fastdp serves. kubectl's flags for connecting work too."
     parser = _Parser(prog="kubectl fastdp", description=about, parents=[common])
     parser.add_argument("--version", action="version", version=f"kubectl-fastdp {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -77,13 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_output(on_a_device("describe", "show one GPU's faults and history"), "json", "yaml")
 
     top = command("top", "show use by GPU, pod or namespace")
-    top.add_argument(
-        "by",
-        nargs="?",
-        default="gpus",
-        type=lambda word: _TOP.get(word, word),
-        choices=("gpus", "pods", "namespaces"),
-    )
+    top.add_argument("by", nargs="?", default="gpus", metavar="gpus|pods|namespaces")
     _add_listing(top)
 
     for name, text, timeout in (

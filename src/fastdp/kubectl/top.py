@@ -203,4 +203,7 @@ def _show(records: Sequence[Json], given: Options) -> None:
             for each in records
         )
     else:
-        nothing("No GPU has readings." if given.by == "gpus" else "No pod holds a GPU.")
+        where = f" in the namespace {given.namespace}" if given.namespace else ""
+        nothing(
+            f"No GPU has readings{where}." if given.by == "gpus" else f"No pod holds a GPU{where}."
+        )

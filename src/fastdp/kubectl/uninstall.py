@@ -27,7 +27,11 @@ _HELMS_FLAGS = {
 
 
 def uninstall(client: Client, given: Options) -> None:
-    _Uninstall(client, given).run()
+    try:
+        _Uninstall(client, given).run()
+    except KeyboardInterrupt:
+        warn("interrupted: run this again to finish")
+        raise
 
 
 class _Uninstall:
@@ -35,6 +39,7 @@ class _Uninstall:
         self._client, self._release, self._timeout = client, given.release, given.timeout
         self._namespace = given.namespace or client.proxy.namespace()
         self._plan_name = f"{given.release}-uninstall"
+        self._errands = Errands(client, self._namespace, given.release, given.timeout)
 
     def run(self) -> None:
         nodes = {node.name: node for node in map(Node.of, self._client.table(NODES)[0])}
@@ -45,14 +50,14 @@ class _Uninstall:
             plan = json.loads(stored["data"][_PLAN])
         else:
             where = f"{self._release} in the namespace {self._namespace}"
-            raise Error(f"there is no DaemonSet {where}: pass its name, and -n")
+            raise Error(f"there is no DaemonSet {where}: check both, or install it again first")
         todo = set(plan["nodes"]) & nodes.keys()
         self._await_daemons(plan["selectors"], todo & ready)
         # A pod may have got a GPU between the first look and the end of the daemon.
         self._refuse_if_needed(todo & ready, set(plan["plugins"]), "its files are still needed by")
-        errands = Errands(self._client, self._namespace, plan["pod"], self._timeout)
         left = dict.fromkeys(todo - ready, "it is not Ready")
-        left |= _failures(_each(lambda name: self._clean(nodes[name], errands, plan), todo & ready))
+        left |= _failures(_each(lambda name: self._clean(nodes[name], plan), todo & ready))
+        self._errands.sweep()
         if left:
             self._store(plan | {"nodes": sorted(left)})
             raise Error(f"run this again to finish {some(_lines(left), '; ')}")
@@ -71,10 +76,10 @@ class _Uninstall:
         daemon_sets, pod = [*filter(None, [mps]), daemon_set], template(daemon_set, mps)
         selectors = [_selector(each["spec"]["selector"]) for each in daemon_sets]
         nodes = self._daemons(selectors)
-        errands = Errands(self._client, self._namespace, pod, self._timeout)
-        found = _each(lambda name: errands.run(name, "list"), nodes & ready)
+        found = _each(lambda name: self._errands.run(pod, name, "list"), nodes & ready)
         if failures := _failures(found):
-            raise Error(f"cannot tell what pods need: {some(_lines(failures), '; ')}")
+            why = some(_lines(failures), "; ")
+            raise Error(f"cannot tell what pods need ({why}): roll back, or use `helm uninstall`")
         plugins = {
             name for each in found.values() if isinstance(each, dict) for name in each["plugins"]
         }
@@ -120,10 +125,10 @@ class _Uninstall:
                 raise Error(f"fastdp's pods have yet to end on {some(left)}: run this again")
             time.sleep(0.5 + len(left) / 500)
 
-    def _clean(self, node: Node, errands: Errands, plan: Json) -> Json:
+    def _clean(self, node: Node, plan: Json) -> Json:
         """Each step can be done twice."""
         client, path = self._client, path_of("nodes", node.name)
-        if (found := errands.run(node.name, "delete"))["running"]:
+        if (found := self._errands.run(plan["pod"], node.name, "delete"))["running"]:
             warn(f"another fastdp runs on {node.name}, so all is left there as it is")
             return {}
         drivers = [name for name in {*plan["plugins"], *found["plugins"]} if "/" not in name]

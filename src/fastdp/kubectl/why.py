@@ -1,6 +1,7 @@
 """`kubectl fastdp why`: what Kubernetes says of a pod, beside what the nodes say of their GPUs."""
 
 import difflib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from fastdp.kubectl.output import count, say, some, warn
 from fastdp.model import Error
 
 _SHOWN = 5  # GPUs or nodes that get a line of their own.
+_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([^"']+)""")
 
 
 def why(client: Client, given: Options) -> None:
@@ -96,14 +98,20 @@ class _Case:
             yield f"It offers {some(close)}." if close else "It offers nothing at all."
             yield from _ailing([gpu for gpu in found if gpu.device.unserved or not gpu.device.name])
             return
-        if all(gpu.device.driver for gpu in theirs if gpu.device.name and not gpu.device.missing):
-            for driver in {gpu.device.driver for gpu in theirs} - {""}:
-                yield (
-                    f"{name} is served through DRA, by {driver}. A pod needs a claim, or a class "
-                    "with that extendedResourceName in the chart value dra.classes."
-                )
+        drivers = {gpu.device.driver for gpu in theirs if not gpu.device.missing}
+        if drivers and all(drivers) and not self._has_class_for(name):
+            yield (
+                f"{name} is served through DRA, by {some(sorted(drivers))}. A pod needs a claim, "
+                "or a class with that extendedResourceName in the chart value dra.classes."
+            )
+            return
         yield f"It asks for {number} of {name}. The cluster has {_tally(theirs)}."
         yield from self._fit(number, fleet, theirs)
+
+    def _has_class_for(self, resource: str) -> bool:
+        group = pods.dra_group(self._client)
+        classes = self._client.items(path_of("deviceclasses", group=group)) if group else ()
+        return any(each["spec"].get("extendedResourceName") == resource for each in classes)
 
     def _claim(
         self, name: str | None, entry: Json, fleet: Fleet, found: list[Gpu]
@@ -134,10 +142,16 @@ class _Case:
                     yield f"Its claim {name} names the DeviceClass {wanted}, which is missing."
                     continue
                 # Only the scheduler can evaluate a selector, but a class usually names its driver.
+                selectors = (
+                    each["cel"]["expression"] for each in kind["spec"].get("selectors", ())
+                )
+                drivers = sorted({*_DRIVER.findall(" ".join(selectors))})
                 served = [gpu for gpu in found if gpu.device.driver]
-                theirs = [g for g in served if g.device.driver in str(kind["spec"])] or served
-                if not theirs:
+                if not served:
                     yield f"Its claim {name} needs the chart value dra.enabled on some node."
+                    continue
+                if not (theirs := [g for g in served if not drivers or g.device.driver in drivers]):
+                    yield f"Its claim {name} needs {some(drivers)}, of which no node has a GPU."
                     continue
                 yield f"Its claim {name} asks for {number} of {wanted}. There are {_tally(theirs)}."
                 if any(gpu.device.is_divisible for gpu in theirs):
@@ -152,11 +166,12 @@ class _Case:
         room, size = defaultdict[str, float](float), defaultdict[str, float](float)
         for gpu in theirs:
             room[gpu.node] += gpu.room
-            size[gpu.node] += gpu.device.shares
-        if max(size.values()) < number:
-            yield f"A pod's devices must be on one node, and none has over {max(size.values()):g}."
+            size[gpu.node] += gpu.device.shares if gpu.device.name else 0
+        unit = " shares" if any(gpu.device.shares > 1 for gpu in theirs) else ""
+        if (most := max(size.values())) < number:
+            yield f"A pod's devices must be on one node, and none has over {most:g}{unit}."
         elif not (roomy := [node for node in room if room[node] >= number]):
-            yield f"No node has that many free: the most is {max(room.values()):g}."
+            yield f"No node has that many free: the most is {max(room.values()):g}{unit}."
             yield from _holding(theirs)
         else:
             wanted = self._spec.get("nodeSelector", {}).items()
@@ -202,13 +217,15 @@ def _holding(found: Sequence[Gpu]) -> Iterator[str]:
 
 def _ailing(found: Sequence[Gpu]) -> Iterator[str]:
     """The GPUs that an operator could win back."""
-    ailing = [gpu for gpu in found if gpu.health != "Healthy" or gpu.idlers]
-    yield from (f"  {gpu} is {_state(gpu)}" for gpu in ailing[:_SHOWN])
+    lines = (f"  {g} is {_state(g)}" for g in found if g.health != "Healthy" or g.idlers)
+    yield from (ailing := list(dict.fromkeys(lines)))[:_SHOWN]
     if ailing[_SHOWN:]:
         yield f"  and {len(ailing) - _SHOWN:,} more: see `kubectl fastdp get --unhealthy --idle`"
 
 
 def _state(gpu: Gpu) -> str:
     if gpu.health == "Healthy" and gpu.idlers:
-        return f"held but idle, by {some([each.pod for each in gpu.idlers])}"
+        return f"left idle by {some([each.pod for each in gpu.idlers])}"
+    if gpu.health == "Cordoned":
+        return gpu.reason
     return gpu.health.lower() + (gpu.reason and f": {gpu.reason}")

@@ -69,7 +69,8 @@ class Site(Node):
         self.set_pod_ready(True)
         earlier = self.report().get("instance")
         self.daemon = self.start(
-            *("--resource", self.resource, "--driver", driver, "--node-report", *flags),
+            *(("--resource", self.resource, "--driver", driver) if driver else ()),
+            *("--node-report", *flags),
             *("--kubeconfig", os.environ["KUBECONFIG"], "--hostname-override", self.name),
             env=os.environ | {"FASTDP_POD": f"kube-system/{self.name}"},
         )
@@ -82,9 +83,9 @@ class Site(Node):
         until(lambda: "default" in str(self.api.get(f"{ROOT}/serviceaccounts")), period=0.2)
         self.api.send("POST", f"{ROOT}/pods", pod)
 
-    def set_pod_ready(self, is_ready):
-        container = {"name": "main", "ready": is_ready, "state": {"running": {}}, "restartCount": 0}
-        container |= {"image": "none", "imageID": ""}
+    def set_pod_ready(self, is_ready, restarts=1):
+        container = {"name": "main", "ready": is_ready, "state": {"running": {}}}
+        container |= {"image": "none", "imageID": "", "restartCount": restarts}
         address = os.environ["LAB_NODE_IP"]
         status = {"phase": "Running", "podIP": address, "containerStatuses": [container]}
         self.set_status(f"{ROOT}/pods/{self.name}", "Pod", **status)
@@ -150,7 +151,7 @@ def test_get_describe_and_top(site):
     assert text[text.index("Faults:") + 2].endswith("reboot it has fallen off the bus")
     assert text[text.index("History:") + 2].endswith("it is unhealthy: it has fallen off the bus")
 
-    assert cells(plugin("top", "gpus", name)[0])[1] == (
+    assert cells(plugin("top", name)[0])[1] == (
         f"{name} card0 1002-744c 80% 3Gi 24Gi 61C 212W thermal-throttled team/train"
     )
     put(idle, gpu_busy_percent=None)
@@ -190,7 +191,7 @@ def test_commands_succeed_only_once_the_node_has_acted(site):
 def test_a_gpu_that_is_divided_or_not_served_can_be_named(site, nvidia):
     gpu, unserved = nvidia.plug(), site.tree.plug()
     nvidia.divide(gpu, "3g.40gb", "1g.10gb")
-    site.serve(*SERVE, "--mig-strategy=mixed", "--heal=evict", "--heal-lease=")
+    site.serve(*SERVE, "--mig-strategy=mixed", "--heal=evict", "--heal-lease=", driver=None)
     site.reports("divided")
     name = site.name
     assert "3 devices on 1 node" in plugin("get", name)[0]
@@ -253,9 +254,19 @@ def test_a_silent_node_is_unknown(site):
     site.serve()
     site.daemon.stop(signal.SIGKILL)
     report = site.report()
+    site.set_pod_ready(False, restarts=0)
+    site.forge(report | {"time": int(time.time())})
+    assert site.gpus()["card0"]["health"] == "Healthy"  # A new pod reports before it is Ready.
+    site.forge(report | {"time": int(time.time()) - 20})
+    assert said().endswith("is not ready")
+    site.forge(report | {"time": int(time.time())})
     site.set_pod_ready(False)
     assert said().endswith("is not ready")
-    assert "cannot act" in failure("cordon", site.name, "card0")
+    for reason in ["--reason=swap"], []:
+        told = plugin("cordon", site.name, "card0", "--timeout=1ms", *reason, status=1)[1]
+        assert "is not ready" in told
+        assert told.endswith("it will cordon when it reads the Node\n")
+        assert "swap" in site.api.get(site.path)["metadata"]["annotations"].values()
     site.set_pod_ready(True)
     site.forge(report | {"time": int(time.time()) - 400})
     assert said() == "fastdp has been silent for 6m"
@@ -364,6 +375,8 @@ def test_why_gives_no_verdict_on_parts_of_a_gpu(site):
     assert plugin("why", f"kube-system/{name}")[0].endswith("knows which parts fit.\n")
     site.forge({"time": int(time.time()), "devices": [device | {"isDivisible": False}]})
     assert "none has over 1" in plugin("why", f"kube-system/{name}")[0]
+    site.forge({"time": int(time.time()), "devices": [device | {"driver": "other.example.com"}]})
+    assert f"needs {driver}, of which no node has" in plugin("why", f"kube-system/{name}")[0]
 
 
 def test_an_uninstall_waits_for_a_node_that_cannot_be_asked(site):
@@ -380,6 +393,7 @@ def test_an_uninstall_waits_for_a_node_that_cannot_be_asked(site):
     until(lambda: site.api.get(f"{ROOT}/pods", labelSelector=f"app={name}")["items"], period=0.2)
     site.create_pod(f"{name}-train", {site.resource: 1}, nodeName=name)
 
+    site.create_pod(f"{name}-left", labels={"fastdp/uninstall": name})
     uninstall = "uninstall", name, "-n", "kube-system"
     assert failure(*uninstall).endswith(f"in use by 1 pod: kube-system/{name}-train")
     assert kubectl("get", "-n", "kube-system", "daemonset", name)
@@ -389,6 +403,7 @@ def test_an_uninstall_waits_for_a_node_that_cannot_be_asked(site):
     assert f"/{name}\n" not in kubectl("get", "-n", "kube-system", "daemonsets", "-oname")
     site.api.send("DELETE", site.path)
     assert plugin(*uninstall)[0] == f"{name} uninstalled, and 0 nodes cleaned\n"
+    assert not site.api.get(f"{ROOT}/pods", labelSelector=f"fastdp/uninstall={name}")["items"]
     assert "there is no DaemonSet" in failure(*uninstall)
     site.api.send("DELETE", f"{sets}/{name}-mps")
     site.api.send("POST", "/api/v1/nodes", {"metadata": {"name": name}})  # For the fixture.
