@@ -109,12 +109,16 @@ def _describe(allocation: Allocation) -> str:
 
 
 def lists(
-    snapshot: Snapshot, served: Set[str], existing: Set[str], leaving: Set[str], boot_id: str
+    snapshot: Snapshot,
+    served: Set[str],
+    existing: Set[str],
+    leaving: Set[tuple[str, str]],
+    boot_id: str,
 ) -> dict[str, tuple[Listed, ...]]:
     """Each resource of the device plugin API, and each earlier one whose IDs a pod still holds.
 
-    `existing` has the held nodes that exist. The IDs of a holder that is `leaving` in a drain turn
-    Unhealthy, or the scheduler would count them, and send its replacement to be rejected.
+    `existing` has the held nodes that exist. On a drained GPU, the IDs that are `leaving` turn
+    Unhealthy, or the scheduler would count them, and send the next pod to be rejected.
     """
     held, stranded = defaultdict[str, dict[str, Listed]](dict), _stranded(snapshot, boot_id)
     for allocation in snapshot.every_allocation():
@@ -122,8 +126,8 @@ def lists(
         is_listable = terms.plugin in served and not terms.is_dra
         if is_listable and (key := _kept_under(allocation, snapshot, existing)):
             is_drained = any(fault.drains for fault in snapshot.faults.get(key, ()))
-            stays = not (is_drained and allocation.holder.key in leaving)
             for each in set(allocation.ids) - stranded[terms.plugin]:
+                stays = not (is_drained and (terms.plugin, each) in leaving)
                 held[terms.plugin][each] = Listed(key, (each,), terms.numa_node, is_held=stays)
     return {
         name: (

@@ -42,9 +42,9 @@ def wire(
     def turned_away(item: Item) -> list[Holder]:
         return [holder for each in of(item) for holder in each.turned_away(item)]
 
-    def let_go(holders: Set[str]) -> Snapshot:
+    def let_go(ids: Set[tuple[str, str]]) -> Snapshot:
         if not rules.dry_run:
-            core.reconciler.observe(leaving=holders)
+            core.reconciler.observe(leaving=ids)
         return core.snapshot()
 
     config, rules, name = core.config, core.config.heal, core.config.cluster.node

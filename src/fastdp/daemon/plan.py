@@ -35,7 +35,9 @@ class Observed(NamedTuple):
     claims: Claims = Claims()
     grants: Sequence[Allocation] = ()  # Those that the reading may lack.
     existing: Set[str] = frozenset()  # The held nodes that exist.
-    leaving: Set[str] = frozenset()  # The keys of the holders that a drain is about to evict.
+    leaving: Set[tuple[str, str]] = (
+        frozenset()
+    )  # The resources and IDs of pods about to be evicted.
     boot_id: str = ""
     unix_time: float = 0
     time: float = 0  # By the monotonic clock.

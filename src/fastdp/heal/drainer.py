@@ -10,6 +10,7 @@ from fastdp.inventory.snapshot import Snapshot
 from fastdp.inventory.terms import Holder
 from fastdp.model import explain
 
+_Id = tuple[str, str]  # With its resource.
 _SHOWN = 8  # Pods in one note.
 _UNJUDGED = "still holds it"
 UNNAMED = "a pod has only just got it"
@@ -21,13 +22,13 @@ class Drainer:
         mover: Mover,
         avoids: Callable[[Sequence[Item], Snapshot, float], bool],
         turned_away: Callable[[Item], Iterable[Holder]],
-        let_go: Callable[[Set[str]], Snapshot],
+        let_go: Callable[[Set[_Id]], Snapshot],
     ) -> None:
         """`turned_away` gives the claims that have a device, but were refused it.
 
-        `let_go` takes the keys of all holders that are leaving, and returns the new snapshot.
+        `let_go` takes the IDs of all pods that are leaving, and returns the new snapshot.
         """
-        self._let_go, self._leaving = let_go, dict[str, set[str]]()
+        self._let_go, self._leaving = let_go, dict[str, set[_Id]]()
         self._mover, self._avoids, self._turned_away = mover, avoids, turned_away
         self._targets: dict[str, Set[Target]] = {}  # By GPU, as of its last look.
         self.look_again = mover.look_again
@@ -53,11 +54,11 @@ class Drainer:
         movable = sorted({str(each.pod) for each in verdicts if not each.why})
         staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
         staying += [UNNAMED] * (bool(held) and not holding)
-        named = (each for each in held if each.pods)
-        leaving = {each.key for each in named if all(judged[t].is_leaving for t in targets([each]))}
+        going = (h for h in held if h.pods and all(judged[t].is_leaving for t in targets([h])))
+        leaving = {(holder.plugin, each) for holder in going for each in holder.ids}
         if leaving != self._leaving.get(key, set()):
             self._leaving[key] = leaving
-            snapshot = self._let_go(set[str]().union(*self._leaving.values()))
+            snapshot = self._let_go(set[_Id]().union(*self._leaving.values()))
         if not movable:
             self._movable_since.pop(key, None)
             return [], staying

@@ -41,7 +41,12 @@ def test_find_a_failed_gpu_drain_it_return_it_and_uninstall(cluster, dra):
     assert row[3:6] == ["Unhealthy", "1/1", f"default/{web}"]
     assert f"It holds {node}/{name}, which is unhealthy" in cluster.fastdp("why", web)
     cluster.until(lambda: "120C" in cluster.fastdp("top"))
+    (spare,) = gpus.keys() - {name}
+    cluster.fastdp("cordon", node, spare)  # So the next pod has nowhere to go.
     assert cluster.fastdp("drain", node, name, "--reason=fan").endswith(f"{name} drained\n")
+    others = (each for each in cluster.get("pods")["items"] if each["metadata"]["name"] != web)
+    assert [each["status"]["phase"] for each in others] == ["Pending"]
+    cluster.fastdp("uncordon", node, spare)
     assert json.loads(cluster.fastdp("describe", node, name, "-ojson"))["holders"] == []
     assert f"evicted default/{web}" in cluster.fastdp("describe", node, name)
     moved = running(cluster, "web", besides=web)

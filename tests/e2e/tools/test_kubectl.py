@@ -188,13 +188,13 @@ def test_commands_succeed_only_once_the_node_has_acted(site):
     assert not [key for key in annotations if key.startswith("request.")]
 
 
-def test_a_gpu_that_is_divided_or_not_served_can_be_named(site, nvidia):
-    gpu, unserved = nvidia.plug(), site.tree.plug()
+def test_a_gpu_that_is_divided_can_be_named(site, nvidia):
+    gpu = nvidia.plug()
     nvidia.divide(gpu, "3g.40gb", "1g.10gb")
     site.serve(*SERVE, "--mig-strategy=mixed", "--heal=evict", "--heal-lease=", driver=None)
     site.reports("divided")
     name = site.name
-    assert "3 devices on 1 node" in plugin("get", name)[0]
+    assert "2 devices on 1 node" in plugin("get", name)[0]
     slices = sorted(key for key, each in site.gpus().items() if each["parent"] == gpu.address)
     assert cells(plugin("drain", name, gpu.address)[0]) == [
         f"{name}/nvidia1 cordoned, and with it {slices[0]}, {slices[1]}",
@@ -204,6 +204,12 @@ def test_a_gpu_that_is_divided_or_not_served_can_be_named(site, nvidia):
     assert plugin("uncordon", name, "nvidia1")[0] == f"{name}/nvidia1 uncordoned\n"
     assert not site.gpus("--unhealthy")
 
+
+def test_a_gpu_that_is_not_served_can_be_cordoned(site):
+    radeon(site.tree)
+    name, unserved = site.name, site.tree.plug()
+    site.serve("--heal=evict", "--heal-lease=")
+    site.reports("unserved")
     assert "nothing to drain" in failure("drain", name, unserved.address)
     plugin("cordon", name, unserved.address), plugin("uncordon", name, unserved.address)
     assert "cordon.fastdp" not in str(site.api.get(site.path)["metadata"]["annotations"])
