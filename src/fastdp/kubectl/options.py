@@ -40,9 +40,7 @@ def parse(arguments: Sequence[str]) -> Options:
         parser.print_help()
         parser.exit()
     if given.command == "top":
-        given.by = _TOP.get(given.by, given.by)
-        if given.by not in _TOP.values():
-            given.by, given.nodes = "gpus", [given.by, *given.nodes]
+        vars(given).update(_subject(given.by, given.nodes))
     if vars(given).get("nodes") and given.selector:
         parser.error("give names of nodes or -l, and not both")
     if vars(given).get("all_namespaces"):
@@ -51,6 +49,12 @@ def parse(arguments: Sequence[str]) -> Options:
     connection = [f"{name}={value}" for name, values in flags if name[0] == "-" for value in values]
     usual = {"namespace": None, "request_timeout": 60.0, "connection": connection}
     return Options(**{**usual, **vars(given)})
+
+
+def _subject(first: str, nodes: list[str]) -> dict[str, object]:
+    """The first word after `top` may already be a node."""
+    by = _TOP.get(first, first)
+    return {"by": by} if by in _TOP.values() else {"by": "gpus", "nodes": [first, *nodes]}
 
 
 def _parser() -> argparse.ArgumentParser:
