@@ -86,7 +86,9 @@ def test_from_the_last_release_and_back(cluster, tmp_path):
     cluster.helm("rollback", "fastdp")
     cluster.rollout("status")
 
-    cluster.helm("uninstall", "fastdp", "--wait", "--cascade=foreground")
+    # Helm 4's --wait may end before it has seen every object, and then reports a failure.
+    cluster.helm("uninstall", "fastdp", "--cascade=foreground")
+    cluster.until(lambda: not cluster.get("-n", "kube-system", "daemonsets,pods")["items"])
     cluster.wait_for(0)
     assert cluster.undisturbed("train")
 
