@@ -85,9 +85,7 @@ class Report(_Record, frozen=True):
     port: int = 0  # Of its query server, if that listens on the pod's address.
     features: tuple[str, ...] = ()  # Out of telemetry, usage, evict, repair and dry-run.
     devices: tuple[Device, ...] = ()
-    divided: tuple[
-        Device, ...
-    ] = ()  # GPUs of which only parts are offered. Commands can name them.
+    divided: tuple[Device, ...] = ()  # GPUs of which only parts are offered, for commands to name.
     omitted: int = 0  # Devices for which there was no room.
     notices: tuple[str, ...] = ()
     answers: dict[str, Answer] = {}  # By the annotation of each request.

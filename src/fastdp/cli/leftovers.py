@@ -35,7 +35,8 @@ def run(config: Config, *, delete: bool) -> None:
     is_running = bool(others.serving or list(call_daemons(state_dir, "look_up")))
     if delete and not is_running:
         users = _users(kubelet.root)
-        for who in (users[name] for name in sorted(plugins & users.keys())):
+        if held := plugins & users.keys():
+            who = users[min(held)]
             raise Error(f"{who.namespace}/{who.pod} needs these files in order to restart")
         _delete(config, users.keys())
     print(json.dumps({"plugins": sorted(plugins), "running": is_running}))
@@ -49,7 +50,10 @@ def _users(kubelet_root: str) -> dict[str, Container]:
 
 
 def _is_needed(spec: Path, in_use: Collection[str]) -> bool:
-    """Another release, whose daemon is down, may share the folder. NVIDIA's spec has no slug."""
+    """Whether a pod of another release, whose daemon is down, may need this spec.
+
+    The name of NVIDIA's spec does not tell its resources, so any device in use keeps that one.
+    """
     return any(slug(name) in spec.name or spec.name == "fastdp-nvidia.json" for name in in_use)
 
 

@@ -35,9 +35,7 @@ class Observed(NamedTuple):
     claims: Claims = Claims()
     grants: Sequence[Allocation] = ()  # Those that the reading may lack.
     existing: Set[str] = frozenset()  # The held nodes that exist.
-    leaving: Set[tuple[str, str]] = (
-        frozenset()
-    )  # The resources and IDs of pods about to be evicted.
+    leaving: Set[tuple[str, str]] = frozenset()  # Resource and ID, of pods about to be evicted.
     boot_id: str = ""
     unix_time: float = 0
     time: float = 0  # By the monotonic clock.

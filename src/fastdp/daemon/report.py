@@ -156,11 +156,8 @@ class Author:
         idlers = self._view.meters.idlers() if self._view.meters else {}
         idle_since = {each.pod: _time(each.since) for key in keys for each in idlers.get(key, ())}
         held = [each for key in keys for each in snapshot.allocations.get(key, ())]
-        held += (
-            each
-            for key in {*keys} & snapshot.withheld.keys()
-            for each in snapshot.withheld[key].allocations
-        )
+        for wait in filter(None, map(snapshot.withheld.get, keys)):
+            held += wait.allocations
         return tuple(
             Holder(_text(str(pod)), 1 if share == 1 else round(share, 4), idle_since.get(pod, 0))
             for pod, share in list(shares.by_pod(held).items())[:_MAX_HOLDERS]
@@ -172,7 +169,8 @@ class Author:
     def _waits(self, key: str, faults: Sequence[model.Fault]) -> dict[str, bool] | None:
         if not (self._desk and (drains := [fault for fault in faults if fault.drains])):
             return None
-        if self._emptied.get(key) == drains:  # A look calls the kubelet, whose answer wakes us.
+        # Asking the desk calls the kubelet, whose answer wakes the reporter. That must not go on.
+        if self._emptied.get(key) == drains:
             return {}
         if not (waits := sorted(self._desk.drain(key)["waits"].items(), key=lambda w: w[::-1])):
             self._emptied[key] = drains

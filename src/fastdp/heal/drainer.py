@@ -1,7 +1,7 @@
 """Says which of a GPU's pods can go now, and why the others stay."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from fastdp.heal.diagnosis import Patient, holders
 from fastdp.heal.mover import Mover, Target, Verdict, targets
@@ -26,11 +26,12 @@ class Drainer:
     ) -> None:
         """`turned_away` gives the claims that have a device, but were refused it.
 
-        `let_go` takes the IDs of all pods that are leaving, and returns the new snapshot.
+        `let_go` takes the IDs of all pods that are leaving, and returns the snapshot in which
+        the scheduler is no longer offered them.
         """
-        self._let_go, self._leaving = let_go, dict[str, set[_Id]]()
         self._mover, self._avoids, self._turned_away = mover, avoids, turned_away
         self._targets: dict[str, Set[Target]] = {}  # By GPU, as of its last look.
+        self._let_go, self._leaving = let_go, dict[str, set[_Id]]()  # Likewise.
         self.look_again = mover.look_again
         self._causes: dict[str, str] = {}
         self._movable_since: dict[str, float] = {}
@@ -54,9 +55,7 @@ class Drainer:
         movable = sorted({str(each.pod) for each in verdicts if not each.why})
         staying = sorted({str(each) for each in verdicts if each.why})[:_SHOWN]
         staying += [UNNAMED] * (bool(held) and not holding)
-        going = (h for h in held if h.pods and all(judged[t].is_leaving for t in targets([h])))
-        leaving = {(holder.plugin, each) for holder in going for each in holder.ids}
-        if leaving != self._leaving.get(key, set()):
+        if (leaving := _leaving_ids(held, judged)) != self._leaving.get(key, set()):
             self._leaving[key] = leaving
             snapshot = self._let_go(set[_Id]().union(*self._leaving.values()))
         if not movable:
@@ -88,3 +87,13 @@ class Drainer:
         return [
             self._mover.current(each) or Verdict(each.pod, why=_UNJUDGED) for each in targets(held)
         ]
+
+
+def _leaving_ids(held: Iterable[Holder], judged: Mapping[Target, Verdict]) -> set[_Id]:
+    """A holder whose pod has no name yet has not been judged, and so keeps its IDs."""
+    return {
+        (holder.plugin, each)
+        for holder in held
+        if holder.pods and all(judged[target].frees_its_gpu for target in targets([holder]))
+        for each in holder.ids
+    }

@@ -36,7 +36,8 @@ class Verdict(NamedTuple):
     until: float = math.inf  # By the monotonic clock.
 
     @property
-    def is_leaving(self) -> bool:
+    def frees_its_gpu(self) -> bool:
+        """Whether the pod may be evicted, is ending or has ended."""
         return self.why in ("", _ENDING) or self.is_gone
 
     def __str__(self) -> str:

@@ -95,7 +95,8 @@ class _Target:
         if silence := self._fleet.silence(self._node):
             if not self._node.report:
                 raise Error(f"{given.node} cannot act, since {silence}")
-            warn(f"{given.node} may not answer, since {silence}")  # An annotation outlasts that.
+            # A cordon is worth setting even so: the node obeys it when it returns.
+            warn(f"{given.node} may not answer, since {silence}")
         device = gpus.named(self._fleet, self._node, given.device).device
         self._device = device.alias or device.address  # Its name may pass to another GPU.
 

@@ -15,8 +15,8 @@ from fastdp.report import ANNOTATION, POD_LABEL, Report
 NODES = path_of("nodes")
 NEEDS_REPORT = "the chart value nodeReport.enabled (--node-report)"
 _STALE = 360  # Seconds. A daemon renews its report every 300.
-_START = 15  # Seconds by which a new pod's status may lag behind its first report.
-_EARLY = ("Pending", "ContainerCreating", "PodInitializing", "Running")
+_STATUS_LAG = 15  # Seconds by which a new pod's status may lag behind its first report.
+_UNFAILED = ("Pending", "ContainerCreating", "PodInitializing", "Running")
 _POD = re.compile(r"([a-z0-9][-a-z0-9]{0,62})/[a-z0-9][-.a-z0-9]*")
 _DECODER = msgspec.json.Decoder(Report)
 
@@ -63,7 +63,7 @@ class DaemonPod(NamedTuple):
         state = (
             status if status != "Running" else "" if len({*ready.split("/")}) < 2 else "not ready"
         )
-        return cls(f"{namespace}/{name}", node, state, restarts == "0" and status in _EARLY)
+        return cls(f"{namespace}/{name}", node, state, restarts == "0" and status in _UNFAILED)
 
 
 class Fleet:
@@ -136,7 +136,7 @@ class Fleet:
         if node.namespace and node.namespace in self.watches:
             if not (pod := pods.get(report.pod)):
                 return f"fastdp's pod is gone, and no other with {NEEDS_REPORT} has reported"
-            if pod.state and not (pod.may_be_new and seconds < _START):
+            if pod.state and not (pod.may_be_new and seconds < _STATUS_LAG):
                 return f"fastdp's pod {pod.name} is {pod.state}"
         if seconds < -_STALE:
             return f"the node's clock is {age(-seconds)} ahead"

@@ -93,14 +93,17 @@ def _summary(fleet: Fleet, every: Sequence[Gpu], now: float) -> str:
     parts = [f"{healths[each]:,} {each.lower()}" for each in HEALTHS if healths[each]]
     uses = [f"{sum(gpu.room > 0 for gpu in every):,} free"]
     uses += [f"{len(idle):,} idle ({sum(g.hours_lost(now) for g in idle):,.2f} GPU-hours lost)"]
-    is_other = (
-        (d := g.device).parent or (d.name and not (d.address or d.model or d.missing))
-        for g in every
-    )
-    text = f"{count(len(every), 'device' if any(is_other) else 'GPU')} on {count(nodes, 'node')}"
+    noun = "GPU" if all(_is_whole_gpu(gpu.device) for gpu in every) else "device"
+    text = f"{count(len(every), noun)} on {count(nodes, 'node')}"
     text += f": {', '.join(parts)}; {', '.join(uses[: 1 + bool(idle)])}."
     others = len(fleet.nodes) - nodes
     return text + (f" No report from {count(others, 'other node')}." if others else "")
+
+
+def _is_whole_gpu(device: Device) -> bool:
+    """One that is missing or has no name is taken for one."""
+    is_gpu = device.address or device.model or device.missing or not device.name
+    return bool(is_gpu) and not device.parent
 
 
 def _watch(client: Client, given: Options, fleet: Fleet, table: Table) -> None:

@@ -204,6 +204,5 @@ def _show(records: Sequence[Json], given: Options) -> None:
         )
     else:
         where = f" in the namespace {given.namespace}" if given.namespace else ""
-        nothing(
-            f"No GPU has readings{where}." if given.by == "gpus" else f"No pod holds a GPU{where}."
-        )
+        what = "No GPU has readings" if given.by == "gpus" else "No pod holds a GPU"
+        nothing(f"{what}{where}.")

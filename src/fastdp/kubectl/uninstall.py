@@ -72,7 +72,7 @@ class _Uninstall:
             )
         mps = self._client.find(self._daemon_set(f"{self._release}-mps"))
         if mps and mps["spec"]["template"]["spec"]["containers"][0]["name"] != "mps":
-            mps = None  # It is another release, with a name that ends so.
+            mps = None  # It is another release, whose own name ends in -mps.
         daemon_sets, pod = [*filter(None, [mps]), daemon_set], template(daemon_set, mps)
         selectors = [_selector(each["spec"]["selector"]) for each in daemon_sets]
         nodes = self._daemons(selectors)
@@ -87,8 +87,13 @@ class _Uninstall:
         if unasked := nodes - ready:
             why = f"{some(sorted(unasked))} cannot be asked, and has devices in use by"
             self._refuse_if_needed(unasked, None, f"nothing is removed, since {why}")
-        plan = {"pod": pod, "nodes": sorted(nodes), "plugins": sorted(plugins)}
-        self._store(plan := plan | {"selectors": selectors})
+        plan = {
+            "pod": pod,
+            "selectors": selectors,
+            "nodes": sorted(nodes),
+            "plugins": sorted(plugins),
+        }
+        self._store(plan)
         if is_helms:
             self._helm("uninstall")
         for each in daemon_sets:
@@ -168,7 +173,7 @@ def _selector(selector: Json) -> str:
 
 
 def _holders(client: Client, nodes: Set[str], plugins: Set[str] | None) -> Iterator[str]:
-    """The pods there that have a device, or are about to. With no `plugins`, any device counts."""
+    """The pods there that have a device, or soon will. If `plugins` is None, any device counts."""
 
     def is_ours(name: str) -> bool:
         return plugins is None or name in plugins

@@ -138,27 +138,28 @@ class _Case:
             for request in claim["spec"].get("devices", {}).get("requests", ()):
                 asked = (request.get("firstAvailable") or [request.get("exactly", request)])[0]
                 number, wanted = asked.get("count", 1), asked["deviceClassName"]
-                if not (kind := find("deviceclasses", wanted, "")):
-                    yield f"Its claim {name} names the DeviceClass {wanted}, which is missing."
-                    continue
-                # Only the scheduler can evaluate a selector, but a class usually names its driver.
-                selectors = (
-                    each["cel"]["expression"] for each in kind["spec"].get("selectors", ())
-                )
-                drivers = sorted({*_DRIVER.findall(" ".join(selectors))})
-                served = [gpu for gpu in found if gpu.device.driver]
-                if not served:
-                    yield f"Its claim {name} needs the chart value dra.enabled on some node."
-                    continue
-                if not (theirs := [g for g in served if not drivers or g.device.driver in drivers]):
-                    yield f"Its claim {name} needs {some(drivers)}, of which no node has a GPU."
-                    continue
-                yield f"Its claim {name} asks for {number} of {wanted}. There are {_tally(theirs)}."
-                if any(gpu.device.is_divisible for gpu in theirs):
-                    yield "It may want a part of one, and only the scheduler knows which parts fit."
-                    yield from _holding(theirs)
+                if kind := find("deviceclasses", wanted, ""):
+                    yield from self._request(name, number, kind, fleet, found)
                 else:
-                    yield from self._fit(number, fleet, theirs, "the claim's selectors, ")
+                    yield f"Its claim {name} names the DeviceClass {wanted}, which is missing."
+
+    def _request(
+        self, claim: str, number: int, kind: Json, fleet: Fleet, found: list[Gpu]
+    ) -> Iterator[str]:
+        """Only the scheduler can evaluate a selector, but a class usually names its driver."""
+        selectors = (each["cel"]["expression"] for each in kind["spec"].get("selectors", ()))
+        drivers, wanted = sorted({*_DRIVER.findall(" ".join(selectors))}), kind["metadata"]["name"]
+        if not (served := [gpu for gpu in found if gpu.device.driver]):
+            yield f"Its claim {claim} needs the chart value dra.enabled on some node."
+        elif not (theirs := [g for g in served if not drivers or g.device.driver in drivers]):
+            yield f"Its claim {claim} needs {some(drivers)}, of which no node has a GPU."
+        else:
+            yield f"Its claim {claim} asks for {number} of {wanted}. There are {_tally(theirs)}."
+            if any(gpu.device.is_divisible for gpu in theirs):
+                yield "It may want a part of one, and only the scheduler knows which parts fit."
+                yield from _holding(theirs)
+            else:
+                yield from self._fit(number, fleet, theirs, "the claim's selectors, ")
 
     def _fit(
         self, number: int, fleet: Fleet, theirs: list[Gpu], besides: str = ""
@@ -218,7 +219,8 @@ def _holding(found: Sequence[Gpu]) -> Iterator[str]:
 def _ailing(found: Sequence[Gpu]) -> Iterator[str]:
     """The GPUs that an operator could win back."""
     lines = (f"  {g} is {_state(g)}" for g in found if g.health != "Healthy" or g.idlers)
-    yield from (ailing := list(dict.fromkeys(lines)))[:_SHOWN]
+    ailing = list(dict.fromkeys(lines))  # Those that were never seen all read the same.
+    yield from ailing[:_SHOWN]
     if ailing[_SHOWN:]:
         yield f"  and {len(ailing) - _SHOWN:,} more: see `kubectl fastdp get --unhealthy --idle`"
 

@@ -86,9 +86,8 @@ class Meters:
         is_divided = any(each.address not in (None, unit.address) for each in parts)
         is_broken = any(fault.loses_work for fault in snapshot.faults.get(unit.key, ()))
         uses = [use for use in self._uses() if use.address == unit.address] if self._uses else []
-        sees_all = reading.utilization is not None and bool(
-            self._uses or not reading.unread_engines
-        )
+        has_blind_spot = reading.unread_engines and not self._uses
+        sees_all = reading.utilization is not None and not has_blind_spot
         is_measured = not is_divided and (reading.suspended or sees_all)
         is_unused = is_measured and not is_broken and not idle.is_used(reading, gpu.reading, uses)
         rests = idle.go_on(gpu.rests, snapshot.allocations.get(unit.key, ()) if is_unused else ())

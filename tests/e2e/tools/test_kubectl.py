@@ -283,6 +283,7 @@ def test_a_silent_node_is_unknown(site):
     for damaged in "{", '{"devices": [{"name": 1}]}', '{"time": 1e99}', '{"a":' + "[" * 9999:
         site.forge(damaged)
         assert "its report is damaged" in said()
+    assert "cannot act" in failure("cordon", site.name, "card0")
     site.set_status(site.path, "Node", conditions=[{"type": "Ready", "status": "Unknown"}])
     for devices in report["devices"], []:
         site.forge(report | {"devices": devices})
