@@ -37,7 +37,9 @@ _NO_DEVICES = "it has no devices, but another instance of fastdp has; compare th
 class Endpoint:
     """Keeps a service registered, whatever the kubelet and other instances do.
 
-    It converges on state, and events only wake it. docs/updates.md gives the reason for each rule.
+    It converges on state, and events only wake it. The kubelet never reopens a stream, and looks at
+    each socket in plugins_registry only once, so it must be told again, of a new socket. The
+    package `handover` describes an update.
     """
 
     def __init__(
