@@ -26,7 +26,7 @@ spec:
         - {operator: Exists, effect: NoSchedule} # GPU nodes are often tainted
       containers:
         - name: fastdp
-          image: localhost/fastdp:dev # build it and name it here: see the README
+          image: localhost/fastdp:dev # build it and name it here: see docs/deployment.md
           imagePullPolicy: IfNotPresent
           args:
             - --dev-root=/host/dev
@@ -53,7 +53,7 @@ spec:
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-            seLinuxOptions: {type: container_device_plugin_t}
+            seLinuxOptions: {type: container_device_plugin_t} # that type may use the socket
           volumeMounts:
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}

@@ -1,5 +1,5 @@
 # With these values, the chart renders deploy/daemonset.yaml. Each opt-in feature adds only the
-# mounts, capabilities and RBAC that it needs.
+# mounts, capabilities and RBAC that it needs. Helm's notes name any value that has no effect.
 
 # No image is published: build one and name it here.
 image:
@@ -9,7 +9,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Serve every Intel, AMD and NVIDIA GPU that is found: see docs/fleet.md#a-mixed-fleet.
+# Serve every Intel, AMD and NVIDIA GPU that is found: see docs/deployment.md#a-mixed-fleet.
 # It turns on nvidia.hostAccess.
 auto: false
 
@@ -24,9 +24,11 @@ configFiles: {}
 
 preflight:
   # With args, env or a config, a hook runs `fastdp check` first, and a mistake fails the install.
+  # It is skipped if those use one of the pod's variables or volumes, which the hook lacks.
   enabled: true
 
-registration: kubelet # or watcher
+# Or watcher, which registers through plugins_registry, and mounts device-plugins read-only.
+registration: kubelet
 devicePluginPath: /var/lib/kubelet/device-plugins
 kubeletDir: /var/lib/kubelet
 stateDir: /var/lib/fastdp
@@ -48,7 +50,7 @@ nvidia:
   config:
   # These are as in NVIDIA's chart, and each overrides the config file. Without hostAccess, MIG and
   # volume-mounts add SYS_ADMIN, which NVIDIA's runtime asks for.
-  migStrategy: "" # dynamic, with dra.enabled, makes slices on demand: see docs/mig.md
+  migStrategy: "" # dynamic, with dra.enabled, makes slices on demand: see docs/sharing.md
   deviceListStrategy:
   deviceIDStrategy:
   deviceDiscoveryStrategy:
@@ -62,7 +64,7 @@ nvidia:
 
 mps:
   # A second DaemonSet, privileged and with hostPID, runs NVIDIA's MPS control daemons: see
-  # docs/mps.md. It comes when the values use MPS, and then stays until you set this to false.
+  # docs/sharing.md. It comes when the values use MPS, and then stays until you set this to false.
   enabled:
   root: /run/nvidia/mps
 
@@ -74,7 +76,7 @@ cdi:
 query:
   # Metrics and JSON, on the pod's loopback.
   enabled: false
-  # On the pod's address instead, for Prometheus. It names pods, and has no authentication.
+  # On the pod's address instead, as the port `metrics`. It names pods, and has no authentication.
   expose: false
   port: 5678
 
@@ -108,7 +110,7 @@ nodeReport:
   enabled: false
 
 telemetry:
-  # Reads each GPU's sensors, and finds idle GPUs: see docs/telemetry.md.
+  # Reads each GPU's sensors, and finds idle GPUs: see docs/observing.md.
   # It mounts the root cgroup read-only, where xe shows its VRAM. Prometheus needs query.expose.
   enabled: false
   period: 15s
@@ -116,11 +118,15 @@ telemetry:
 
 admissionPolicy:
   # When the pods have a token, confines each one's writes to its own node. Needs Kubernetes 1.30.
+  # A pod can then change its Node's condition, report and, with nodeLabels, labels. It can delete
+  # only pods that its node rejected, and evict only its node's pods, once the API server's cache
+  # has them. For each of those evictions, the API server goes through the pods of that namespace.
   # With MIG on demand, it also refuses the claims that would crash the scheduler.
   enabled: true
 
 usage:
-  # Each pod's use of its GPU. Adds hostPID, two capabilities, and the query server.
+  # Each pod's use of its GPU. Adds hostPID, the capabilities SYS_PTRACE and DAC_READ_SEARCH, a
+  # read-only mount of /var/log/containers, and the query server.
   enabled: false
 
 # Lets the pod open GPUs, which a pod spec can allow in no smaller way. The kernel then shows every
@@ -128,16 +134,18 @@ usage:
 privileged: false
 
 enforce:
-  # Any of limit, evict, compute and mps: see docs/enforcing.md.
-  # limit makes the mount of the root cgroup writable, and adds get on pods. evict adds hostPID, two
-  # capabilities, get on pods, and create on evictions and Events.
+  # Any of limit, evict, compute and mps: see docs/sharing.md.
+  # limit makes the mount of the root cgroup writable, and adds get on pods. evict adds hostPID,
+  # SYS_PTRACE, DAC_READ_SEARCH, read-only mounts of /var/log/containers and the root cgroup, get on
+  # pods, and create on evictions and Events.
   means: []
   grace: 30s
 
 heal:
   # evict, repair or both: see docs/healing.md. Either turns on events, and adds a Lease.
   # evict turns on nodeCordons, and adds get and list on pods, and create on evictions.
-  # repair adds hostPID, two capabilities, and write access to /sys/bus and /sys/devices.
+  # repair adds hostPID, SYS_PTRACE, DAC_READ_SEARCH, and write access to /sys/bus and /sys/devices.
+  # It also lifts the pod's AppArmor and SELinux confinement.
   means: []
   dryRun: false
   # The most GPUs to heal in one window, on each node and on all together.
@@ -167,16 +175,21 @@ dra:
   # DeviceClasses by name, beside each driver's class of GPUs, which has its name. Each is a CEL
   # selector, or a map of `driver`, `selector` and `extendedResourceName`:
   #   i915.gpu.intel.com: {extendedResourceName: gpu.intel.com/i915}
+  # With no selector, it selects the resource that `extendedResourceName` names. The driver defaults
+  # to that of the vendor whose domain is in the name, `extendedResourceName` or selector, and else
+  # to `driver` above.
   classes: {}
-  # false leaves every class to another release.
+  # The default classes include mig.nvidia.com and vfio.gpu.nvidia.com, and each is left out if the
+  # cluster has one of that name. false leaves every class to another release.
   createClasses: true
 
-# `auto` follows the features that are on: see docs/deployment.md#memory.
+# `auto` follows the features that are on: see docs/deployment.md#memory. The limit is twice the
+# request, which leaves room for `kubectl exec`.
 resources:
   requests: {cpu: 10m, memory: auto}
   limits: {memory: auto}
 
-# With no surge, pods that start on a node during its update are rejected.
+# maxUnavailable turns the surge off. Pods that start on a node during its update are then rejected.
 updateStrategy:
   type: RollingUpdate
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}

@@ -2,6 +2,10 @@
 
 No reply waits for it to be written, and it has no lock. Without it, or when it lags, the kubelet's
 records still show who has what, only with shares that may be overstated.
+
+`offered` has the terms that are or lately were on offer, as `Terms.encode` gives them. Each of
+`allocations` has `holder`, `containers`, `ids`, `ours`, `terms` and, optionally, `origin`: the
+parts and the boot ID of its last start.
 """
 
 import os

@@ -17,7 +17,10 @@ from fastdp.parsing.names import cdi_class
 
 
 def is_checked(plugin: str, placement: Placement) -> bool:
-    """No container starts while we are away, so this is only for what is or may be a GPU."""
+    """No container starts while we are away, so this is only for what is or may be a GPU.
+
+    The kubelet asks at registration, so a later change counts only from the next one.
+    """
     for resource in placement.plugins.get(plugin, ()):
         kind, items = placement.resources[resource], placement.of_plugin(plugin)
         is_on_gpus = kind.sits_on and (not items or any(item.unit.on for item in items))
@@ -98,7 +101,12 @@ def _taken(allocation: Allocation, snapshot: Snapshot) -> str | None:
 
 
 def _moved(allocation: Allocation, snapshot: Snapshot) -> str | None:
-    """A cordon spares the pods that had the GPU, and not those that would come to it now."""
+    """A cordon spares the pods that had the GPU, and not those that would come to it now.
+
+    There may be no record of which GPU a pod was given, as when 0.2.0 served it or the disk hung.
+    Unless its reply names the GPU by address or UUID, its container then starts only once that GPU
+    has been seen uncordoned in the pod's own resource.
+    """
     terms, origin = allocation.terms, allocation.origin
     if not origin or origin.parts == terms.parts:
         return None

@@ -2,6 +2,10 @@
 
 Hardware that a pod holds, or may hold, under another name, ID, share size or API is withheld from
 the present offer. The pod's own IDs stay listed, or a restarting kubelet could kill it.
+
+In an update that changes a device's terms, the old instance goes on offering it. The new one
+withholds it, yet reports that it is ready. Once the old one has exited, the new one waits 2 s for
+the kubelet's records to show the last pods that it served, and then offers what is free.
 """
 
 from collections import defaultdict
@@ -143,6 +147,7 @@ def _stranded(snapshot: Snapshot, boot_id: str) -> defaultdict[str, set[str]]:
     """By resource, the IDs of containers that a reboot has left unable to start.
 
     Without those IDs the kubelet fails the pod, and its controller makes one that gets a new reply.
+    This is not done after a driver reload, since the pod's other containers may still be working.
     """
     by_holder, found = defaultdict(list), defaultdict[str, set[str]](set)
     for each in snapshot.every_allocation():

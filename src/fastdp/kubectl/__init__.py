@@ -1,4 +1,7 @@
-"""`kubectl fastdp`. It runs on an operator's machine, and knows nodes only by their reports."""
+"""`kubectl fastdp`. It runs on an operator's machine, and knows nodes only by their reports.
+
+It exits with status 0, with 130 on Ctrl-C, or with 1 and one line that says why.
+"""
 
 import importlib
 import io
