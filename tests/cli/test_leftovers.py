@@ -19,7 +19,9 @@ def test_it_deletes_only_our_files_and_only_once_nothing_needs_them(node, pod_re
     until(lambda: list(node.tree.root.glob("state/allocations-v1/*.json")))
     others = {node.touch("/cdi/nvidia.yaml"), node.touch("/state/backup-v1/notes")}
     manual = (REPO / "docs/deployment.md").read_text().partition("## The state directory")[2]
-    for folder in re.findall(r"^\| `([-\w]+)/", manual, re.MULTILINE):
+    folders = re.findall(r"^\| `([-\w]+)/", manual, re.MULTILINE)
+    assert "claims" in folders
+    for folder in folders:
         node.touch(f"/state/{folder}/gpu.intel.com/.file")
 
     def files():
