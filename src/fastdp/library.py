@@ -11,20 +11,33 @@ from fastdp.parsing import names
 
 @dataclass(frozen=True)
 class Plugin:
-    """A resource, and how to find its devices."""
+    """A resource, and how to find its devices.
+
+    resource: The name that pods ask for, as domain/name.
+    scan: Returns or yields every Device. An unchanged result sends nothing to the kubelet. If the
+        first scan raises, so does `serve`. If a later one raises OSError or Error, that is logged
+        and the last good list stays. Any other exception ends `serve`, which raises it.
+    watch: Files and directories, which need not exist yet. A change to such a file, or an entry
+        that comes or goes in such a directory, calls for a scan. sysfs sends no such events.
+    rescan_period: The seconds between scans when nothing happens. Lower it to poll.
+    policy: The name of an allocation policy, or a function `policy(available, must_include, size)`.
+        That gets the free and healthy IDs, those that the kubelet requires, and the total number
+        wanted. It returns IDs, best first. fastdp keeps the required ones, drops unknown ones, and
+        adds more if there are too few. If it raises or takes over 5 s, the policy "none" chooses.
+        It may be called from several threads at once. Under DRA the scheduler chooses instead.
+    pre_start: Is called with a container's devices before each start of that container, perhaps
+        for several at once. If it raises or takes over 30 s, the start fails. Under DRA it runs
+        once, when a claim is prepared, and other claims wait for it. If it raises there, the
+        kubelet tries again. It does not run for devices that are claimed with adminAccess.
+    """
 
     resource: str
     scan: Callable[[], Iterable[Device]]
-    """Returns every device. If it raises OSError or Error, the last good list stays."""
     _: KW_ONLY
     watch: Sequence[StrPath] = ()
-    """Files and directories whose changes call for a scan. They need not exist yet."""
     rescan_period: float = 30.0
-    """Seconds between scans when nothing happens."""
     policy: str | PolicyFunction = "none"
-    """A built-in policy's name, or `policy(available, must_include, size)`, which returns IDs."""
     pre_start: Callable[[list[Device]], object] | None = None
-    """Called with a container's devices before each start. If it raises, the start fails."""
 
     def __post_init__(self) -> None:
         names.check_resource_name(self.resource)
@@ -45,8 +58,23 @@ def serve(
 ) -> None:
     """Serves the plugins until SIGTERM, SIGINT, SIGHUP or SIGQUIT. Call it from the main thread.
 
-    `args` is a command line for the daemon, such as `sys.argv[1:]`. Its flags win over the other
-    keywords. Without it, no port is opened and no state directory is used.
+    `registration`, `device_plugin_path` and `kubelet_dir` mean the same as the flags of those
+    names. Logs go to the logger "fastdp", and to stderr if no handler is set up.
+
+    Without `args`, only the device plugin API is served: no port is opened and no state directory
+    is used. With `args`, such as `sys.argv[1:]` or an empty list, the program has all of fastdp's
+    flags and commands:
+
+    - A flag overrides the keyword of its name. For a command such as `list`, this returns when the
+      command is done.
+    - fastdp's own GPU resources are served only if --resource or --config asks for them. A device
+      of yours that includes a node of one of their GPUs is then skipped.
+    - Your devices can be cordoned, and one that includes a GPU's node gets that GPU's faults.
+    - --allocation-policy applies to each plugin whose policy is "none".
+    - --shared-dev-num, --share-mode and --cdi do not apply to your plugins. Use a Device's `ids`
+      and `cdi_devices` instead.
+    - With --dra, each ID becomes a DRA device, by default of the driver that is named like the
+      resource's domain.
 
     Raises Error for a bad argument, whatever a first scan raises, and any other exception that
     ends one of fastdp's threads. No socket is left behind either way.

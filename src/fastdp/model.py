@@ -46,25 +46,36 @@ def _paths(host: StrPath, container: StrPath) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Device:
-    """One piece of hardware, and what a container that is given it receives."""
+    """One piece of hardware, and what a container that is given it receives.
+
+    name: Its name, which is unique in the resource.
+    ids: What the kubelet hands out, by default just the name. Several let that many containers
+        share the device. Each has at most 63 characters, and should stay the same across reboots.
+    nodes, mounts: Each Node and Mount for the container.
+    env: Its environment variables. When a container gets several devices, their distinct values
+        are joined with commas.
+    numa_node: A hint for the Topology Manager.
+    fault: Why the device is unhealthy, if it is.
+    attributes: Up to 27 values that the selectors of a DRA claim can test, as in
+        `device.attributes["example.com"].slot < 4`. Each is a string of up to 64 bytes, an integer
+        or a boolean. A key is a C identifier of up to 32 characters, optionally after a `domain/`.
+        fastdp adds `name`, `type` ("custom") and `numaNode`, which you may override, and
+        `resource` and `health`, which you may not.
+    annotations: For the container runtime, and joined like `env`. DRA has no way to pass them.
+    cdi_devices: Names like vendor.com/class=name, from CDI specs that you install.
+    """
 
     name: str
     _: KW_ONLY
     ids: Sequence[str] = ()
-    """What the kubelet hands out; several share the device. By default, just the name."""
     nodes: Sequence[Node] = ()
     mounts: Sequence[Mount] = ()
     env: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """When a container gets several devices, their values are joined with commas."""
     numa_node: int | None = None
     fault: str | None = None
-    """Why the device is unhealthy, if it is."""
     attributes: Mapping[str, str | int | bool] = field(default_factory=dict, hash=False)
-    """What the selectors of a DRA claim can test."""
     annotations: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """For the container runtime. They are joined like `env`."""
     cdi_devices: Sequence[str] = ()
-    """Names like vendor.com/class=name, from CDI specs that you install."""
 
     def __post_init__(self) -> None:
         for name in ("ids", "cdi_devices"):

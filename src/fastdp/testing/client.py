@@ -21,10 +21,12 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class DeviceList:
-    """One ListAndWatch message."""
+    """One ListAndWatch message.
+
+    `received` is `time.perf_counter()` when its bytes arrived, before any decoding.
+    """
 
     received: float
-    """`time.perf_counter()` when its bytes arrived, before any decoding."""
     _data: bytes = field(repr=False)
 
     @cached_property

@@ -57,14 +57,17 @@ def highest_number(offered: Sequence[str]) -> tuple[int, ...]:
 
 
 class DraDriver:
-    """A connection to one instance of a driver. Made by Kubelet."""
+    """A connection to one instance of a driver. Made by Kubelet.
+
+    `endpoint` is the driver's socket, and `version` the API version in use.
+    """
 
     def __init__(self, endpoint: Path, version: str) -> None:
         self.endpoint, self.version = endpoint, version
         self._channel = rpc.connect(endpoint)
 
     def prepare(self, *claims: Claim) -> dict[str, Outcome]:
-        """By claim UID."""
+        """Returns an outcome for each claim's UID, with `error` and `devices`."""
         return {
             uid: Outcome(each.error, list(map(_device, each.devices)))
             for uid, each in self._call("NodePrepareResources", claims).items()
@@ -75,7 +78,7 @@ class DraDriver:
         return {uid: Outcome(each.error, []) for uid, each in answers.items()}
 
     def health(self, version: str = "v1alpha1") -> Iterator[HealthList]:
-        """Ends with the stream."""
+        """Yields each health report, with `faults` and `received`, until the stream ends."""
         service = health_pb.DESCRIPTOR.services_by_name["DRAResourceHealth"]
         watch = rpc.method(self._channel, service, "NodeWatchResources", _stamp, version)
         try:

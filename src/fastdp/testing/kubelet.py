@@ -24,6 +24,9 @@ class Kubelet:
 
     Like the real one, it deletes the sockets in `device_plugin_path` when it starts, keeps the
     last client registered for a resource, and drops that client when any stream for it ends.
+
+    Pass its `root` to a plugin as --kubelet-dir, and `device_plugin_path` as --device-plugin-path.
+    The plugin may call Register, or put a socket in plugins_registry.
     """
 
     def __init__(
@@ -126,7 +129,10 @@ class Kubelet:
         *,
         timeout: float = 20.0,
     ) -> DeviceList:
-        """Waits until the resource is connected and its latest list meets the condition."""
+        """Waits until the resource is connected and its latest list meets the condition.
+
+        Returns that list, or raises TimeoutError.
+        """
 
         def met() -> DeviceList | None:
             current = self._current.get(resource)
@@ -152,7 +158,10 @@ class Kubelet:
         return self._client(resource).prefer(size, available, must_include)
 
     def allocate(self, resource: str, ids: Iterable[str]) -> Allocation:
-        """Calls Allocate for one container, then PreStartContainer if the plugin asks for it."""
+        """Calls Allocate for one container, then PreStartContainer if the plugin asks for it.
+
+        Raises Refused.
+        """
         client, ids = self._client(resource), list(ids)
         allocation = client.allocate(ids)
         if client.pre_start_required:

@@ -21,14 +21,16 @@ _PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4, "CPX": 8}
 
 @dataclass(frozen=True)
 class FakeGpu:
-    """Made by FakeTree.plug."""
+    """Made by FakeTree.plug.
+
+    `sysfs` is the bus device's directory. `nodes` has the card node, then any render node, and
+    `links` their symlinks in by-path.
+    """
 
     name: str
     address: str
     sysfs: Path
-    """The bus device's directory."""
     nodes: tuple[Path, ...]
-    """The card node, then any render node."""
     links: tuple[Path, ...]
 
 
@@ -71,7 +73,7 @@ class FakeTree:
 
         `vendor=None` makes a platform device, `render=False` a card with no render node, `vfs` an
         SR-IOV PF with that many VFs enabled, and `pf` a VF. `parents` names the PCI root and each
-        bridge above it.
+        bridge above it. `npu` puts its node in /dev/accel, and `links=False` leaves out by-path.
         """
         free = (f"0000:{bus:02x}:00.0" for bus in itertools.count(3))
         address = address or next(each for each in free if each not in self._plugged)
