@@ -1,5 +1,7 @@
 # The smallest MIG slice that has 15Gi, which --mig-strategy=dynamic makes for this pod.
 # To name a size, select device.attributes['gpu.nvidia.com'].profile == '2g.20gb' instead.
+# A slice has a little less memory than its name says: 1g.10gb has 9856Mi.
+# For a whole GPU, use the class gpu.nvidia.com.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata:

@@ -1,6 +1,9 @@
 """The slices of GPUs that are divided on demand. Each GPU is a pool of partitionable devices.
 
 Making or destroying a cut changes none of them, since the scheduler does the counting.
+
+In 1.35.0 to 1.35.5, 1.36.0 and 1.36.1 it crashes if `allocationMode: All` matches a device with
+counters. Only the admission policy of the chart prevents that.
 """
 
 from collections import Counter, defaultdict

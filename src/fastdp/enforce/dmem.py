@@ -90,6 +90,7 @@ def _read(path: Path) -> str:
 def _write(path: Path, line: str) -> None:
     """Never creates the file, so a directory that is not a cgroup cannot pass for one."""
     # Without O_NONBLOCK, a limit below the present use waits for the GPU to give memory back.
+    # With it, Linux 7.3 takes nothing away, and grants no more until the pod is under the limit.
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
     try:
         os.write(descriptor, f"{line}\n".encode())

@@ -1,4 +1,7 @@
-"""Which pods use more of a GPU than they hold, and since when. Nothing here does any I/O."""
+"""Which pods use more of a GPU than they hold, and since when. Nothing here does any I/O.
+
+Each doubt favours the pod, so a hostile one can avoid eviction. Only a dmem limit stops that.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,6 +85,7 @@ def _account(tenant: Tenant, gpu: Gpu, uses: Sequence[Use]) -> _Account:
     part, allowed = part_of(held), memory_of(held, gpu.vram)
     exempt = None
     if not {use.container for use in uses} <= holders.keys():
+        # That may be a monitor, a privileged pod or an init container.
         exempt = "the kubelet lists no share for a container that uses the GPU"
     elif any(each.holder.share and not each.holder.share.uid for each in held):
         exempt = "one of its claims has no readable record"

@@ -1,4 +1,8 @@
-"""Devices that exist only in a JSON file, for trying out clusters without hardware."""
+"""Devices that exist only in a JSON file, for trying out clusters without hardware.
+
+The file is a flat list of objects with `name` and optionally `health`, whose keys and health values
+may be in any letter case. A device's ID is its name, or with shares NAME-0, NAME-1 and so on.
+"""
 
 import json
 import os

@@ -2,6 +2,9 @@
 
 STATE_DIR/by-path-v1/RESOURCE/HASH holds `cards`, the set's card names, and `links`, which
 containers mount. The kubelet replays that mount after a reboot, so the links follow the names.
+
+Under DRA the set is that of all of a pod's claims, so a container may see dangling links to the
+GPUs of the pod's other containers.
 """
 
 import contextlib

@@ -69,7 +69,11 @@ def with_cuts(card: Card, layout: Layout, ours: Mapping[str, Instance]) -> Card:
 
 
 def _first_fit(fitting: Mapping[str, Option]) -> Iterable[str]:
-    """The smallest profile first, and for each the place that is in the way of the least."""
+    """The smallest profile first, and for each the place that is in the way of the least.
+
+    The scheduler takes the first device that fits, and a slice never moves. Before 1.36 it tries a
+    node's GPUs in no set order, so small slices still spread over them.
+    """
 
     def rank(key: str) -> tuple[int, int, str, int]:
         profile, place = fitting[key]

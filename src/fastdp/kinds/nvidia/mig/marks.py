@@ -2,6 +2,10 @@
 
 A mark is made after we have seen the place free and before NVML is called, and is removed last. So
 wherever we are killed, all that we made has one. Its name says it all, so none is half written.
+
+Two cases make us take another's slice for our own. We may be killed between the mark and the call,
+and someone makes the same profile in that place before we are back. Or someone replaces our slice
+between two looks or during a pause, and the driver gives the new one the same UUID.
 """
 
 from pathlib import Path

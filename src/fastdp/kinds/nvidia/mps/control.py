@@ -1,4 +1,8 @@
-"""One process of nvidia-cuda-mps-control, run from the node's driver."""
+"""One process of nvidia-cuda-mps-control, run from the node's driver.
+
+Only its end is noticed, not a hang. We never send `terminate_client`, so a client that is killed
+while its kernels run can take the others with it.
+"""
 
 import contextlib
 import glob
