@@ -221,7 +221,11 @@ def _nvidia(given: Flags) -> settings.NvidiaConfig:
 
 
 def _named(given: Flags, config: Config, *, use_default: bool) -> list[Resource]:
-    """The resources of --resource, with --driver or --dummy-devices."""
+    """The resources of --resource, with --driver or --dummy-devices.
+
+    A named resource is registered even if it has no devices. The default ones and nvidia.com/gpu,
+    like those of --auto, wait for their first device.
+    """
     names, drivers, defaults = given.resource, given.driver, config.defaults
     if path := given.dummy_devices:
         from fastdp.kinds.dummy import DummyFile

@@ -1,4 +1,7 @@
-"""Keeps the fleet's ledger in a Lease. The server takes one write for each version of it."""
+"""Keeps the fleet's ledger in a Lease. The server takes one write for each version of it.
+
+No node watches the Lease. One learns of a pulled brake only when it starts or asks for a turn.
+"""
 
 import json
 import random

@@ -1,4 +1,8 @@
-"""Finds out which pods hold a GPU and which of them may be evicted, and evicts those."""
+"""Finds out which pods hold a GPU and which of them may be evicted, and evicts those.
+
+A disruption budget counts a Ready pod as healthy even on a dead GPU, so it can keep that pod.
+After an eviction, a Job waits 10 s before it makes its next pod, and twice as long each time.
+"""
 
 import contextlib
 import math

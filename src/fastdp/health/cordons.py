@@ -2,6 +2,7 @@
 
 NAME is a GPU's bus address, or the percent-encoded name of any other device or of a device node.
 A later line that is just `drain.fastdp` asks for the device's pods to be evicted too.
+A file whose name starts with a dot is ignored, so that a tool can write one and rename it.
 """
 
 import contextlib

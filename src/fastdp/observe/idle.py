@@ -1,4 +1,8 @@
-"""Which pods hold a GPU that nothing uses."""
+"""Which pods hold a GPU that nothing uses.
+
+A shared GPU is idle only if none of its pods uses it. The times are not stored, so they start again
+when fastdp restarts, as they do when a reading fails.
+"""
 
 import time
 from collections.abc import Iterable, Sequence

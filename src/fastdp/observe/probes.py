@@ -1,4 +1,11 @@
-"""/healthz and /readyz."""
+"""/healthz and /readyz. A probe that fails answers 503, with the reasons.
+
+/healthz fails only for what a restart could fix, such as a scan, a registration or an Allocate
+that hangs. So it ignores a kubelet or an API server that is down, a sensor that does not answer,
+an unread log, an invalid config, and a disk that is full or hangs.
+
+/readyz also passes on a node with no devices, unless another instance offers some there.
+"""
 
 from collections.abc import Callable, Sequence
 from http import HTTPStatus

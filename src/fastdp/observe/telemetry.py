@@ -1,4 +1,12 @@
-"""Reads each GPU's sensors in turn, and joins the readings to the pods that hold it."""
+"""Reads each GPU's sensors in turn, and joins the readings to the pods that hold it.
+
+A sensor that the driver lacks has no series:
+- NVIDIA reports no utilization in MIG mode, and memory errors only with ECC.
+- amdgpu reports no energy, memory errors only with RAS, and no throttling on the MI300.
+- i915 and xe report no engines, memory clock or memory errors, and power only for discrete cards.
+  Their utilization is the time outside the idle state, which on i915 needs RC6.
+- i915 reports a temperature only after Linux 6.12, and xe from 6.15.
+"""
 
 import contextlib
 import re
