@@ -3,8 +3,6 @@
 import itertools
 import json
 import signal
-import ssl
-import subprocess
 import sys
 import threading
 import time
@@ -14,6 +12,7 @@ import pytest
 
 from fastdp.api import dra_pb2, rpc
 
+from certificates import make_certificates, serving
 from harness import until
 
 DRIVER, FIRST, SECOND = "gpu.intel.com", "0000-03-00-0-0x56a0", "0000-04-00-0-0x56a0"
@@ -279,32 +278,10 @@ main()
 """
 
 
-def make_certificates(folder):
-    """A CA with no key identifiers, and a server certificate for 127.0.0.1."""
-    folder.mkdir()
-    bare = "subjectKeyIdentifier=none\nauthorityKeyIdentifier=none\n"
-    for name, extensions, signer in (
-        ("ca", "basicConstraints=critical,CA:true", "-signkey ca.key"),
-        ("server", "subjectAltName=IP:127.0.0.1", "-CA ca.crt -CAkey ca.key -CAcreateserial"),
-    ):
-        (folder / "extensions").write_text(bare + extensions)
-        for command in (
-            f"req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} "
-            f"-keyout {name}.key -out request",
-            f"x509 -req -in request -extfile extensions {signer} -out {name}.crt",
-        ):
-            subprocess.run(
-                ["openssl", *command.split()], cwd=folder, check=True, capture_output=True
-            )
-    return folder
-
-
 @pytest.mark.parametrize("trusted", ["ours", "other"])
 def test_a_ca_without_key_identifiers_works_and_is_still_checked(node, api, tmp_path, trusted):
     ours, _ = make_certificates(tmp_path / "ours"), make_certificates(tmp_path / "other")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(ours / "server.crt", ours / "server.key")
-    api.use_tls(context, tmp_path / trusted / "ca.crt")
+    api.use_tls(serving(ours), tmp_path / trusted / "ca.crt")
     node.tree.plug()
     node.command = [sys.executable, "-c", STRICT_TLS]
     daemon, _ = start(node, api)

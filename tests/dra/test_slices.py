@@ -4,8 +4,6 @@ import threading
 
 import pytest
 
-from fastdp.dra.describe import quantity
-
 from fakes import FIRST, SECOND, published
 from harness import REPO, Queried, fetch, free_port, until
 
@@ -198,8 +196,3 @@ def test_shareable_gpus_get_padding_only_where_the_scheduler_needs_it(
         assert pad["attributes"].keys() == gpu["attributes"].keys()
         assert "no device" in driver.prepare(api.allocate("a", pad["name"]))["a-uid"].error
     assert_at_rest(api)
-
-
-def test_quantities():
-    texts = ["300", "1k", "3Gi", "1.5Gi", "2e3", "2500m", "0"]
-    assert list(map(quantity, texts)) == [300, 1000, 3 << 30, 3 << 29, 2000, 2, 0]

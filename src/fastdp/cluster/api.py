@@ -1,24 +1,18 @@
 """The API server, in plain JSON.
 
-lightkube supplies the configuration and TLS. Its typed client cannot send a precondition with a
-delete, and knows each kind in one version only.
+A typed client would know each kind in one version only, and take far more memory.
 """
 
 import contextlib
 import json
-import socket
-import ssl
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from http.client import HTTPException, HTTPResponse
 from time import monotonic
 from typing import Any
+from urllib.parse import quote, urlencode
 
-import httpx2
-from lightkube import KubeConfig
-from lightkube.config import client_adapter
-from lightkube.core.exceptions import ConfigError
-
-from fastdp.model import Error
+from fastdp.cluster import access
+from fastdp.cluster.connections import TIMEOUT, Connections
 from fastdp.runtime.periodic import RetryLater
 
 Json = dict[str, Any]
@@ -26,13 +20,6 @@ Json = dict[str, Any]
 _MAX_RETRY_AFTER = 300  # Seconds. A server that asks for more must not silence us for good.
 # Webhooks and policies choose their own status codes, so only the message identifies them.
 _ADMISSION = ('webhook "', "ValidatingAdmissionPolicy '")
-# A watch is silent until something changes, so only these tell that the server's host has died.
-_KEEPALIVE = (
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
-)
 
 
 class ApiError(RetryLater):
@@ -58,37 +45,16 @@ class Api:
     """Thread-safe. Every failure is an ApiError. After a Retry-After, all callers wait it out."""
 
     def __init__(self, kubeconfig: str | None) -> None:
-        self._quiet_until = 0.0
-        try:
-            self._client = _connect(
-                KubeConfig.from_file(kubeconfig)
-                if kubeconfig
-                else KubeConfig.from_service_account()
-            )
-        except Exception as error:  # A bad file raises all sorts.
-            why = str(error).partition("\n")[0] or type(error).__name__
-            if kubeconfig:
-                raise Error(f"--kubeconfig {kubeconfig}: {why}") from None
-            raise Error(f"no --kubeconfig, and no service account token ({why})") from None
+        self._connections, self._quiet_until = Connections(access.find(kubeconfig)), 0.0
 
     def get_within(self, path: str, seconds: float) -> Json:
-        return self._request("GET", path, timeout=seconds)
+        return self._request("GET", path, None, {}, seconds)
 
     def get(self, path: str, **params: str) -> Json:
         return self.send("GET", path, None, **params)
 
     def send(self, method: str, path: str, body: Json | None = None, **params: str) -> Json:
-        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
-        return self._request(method, path, params=params, json=body, headers={"Content-Type": kind})
-
-    def _request(self, method: str, path: str, **options: Any) -> Json:
-        with self._calling(f"{method} {path}"):
-            response = self._client.request(method, path, **options)
-            self._check(response)
-            result: Json = response.json(object_hook=_without_nulls)
-            if not isinstance(result, dict) or "kind" not in result:
-                raise ApiError("the reply is not from an API server")
-            return result
+        return self._request(method, path, body, params, TIMEOUT)
 
     def watch(self, path: str, **params: str) -> Iterator[None]:
         """Yields at once, then at each change, for up to 5 minutes. Look then, and miss nothing."""
@@ -96,62 +62,59 @@ class Api:
         since = self.get(path, **params)["metadata"]["resourceVersion"]
         yield
         params |= {"watch": "true", "timeoutSeconds": "300", "resourceVersion": since}
-        timeout = httpx2.Timeout(10, read=330)
-        with (
-            self._calling(f"WATCH {path}"),
-            self._client.stream("GET", path, params=params, timeout=timeout) as response,
-        ):
-            self._check(response)
-            for _ in response.iter_lines():
+        with self._naming(f"WATCH {path}"), self._call("GET", path, None, params, 330) as response:
+            for _ in response:
                 yield
 
+    def _request(
+        self, method: str, path: str, body: Json | None, params: Mapping[str, str], timeout: float
+    ) -> Json:
+        with self._naming(f"{method} {path}"):
+            with self._call(method, path, body, params, timeout) as response:
+                result: Json = json.load(response, object_hook=_without_nulls)
+            if not isinstance(result, dict) or "kind" not in result:
+                raise ApiError("the reply is not from an API server")
+            return result
+
     @contextlib.contextmanager
-    def _calling(self, call: str) -> Iterator[None]:
+    def _call(
+        self, method: str, path: str, body: Json | None, params: Mapping[str, str], timeout: float
+    ) -> Iterator[HTTPResponse]:
+        if (wait := self._quiet_until - monotonic()) > 0:
+            raise ApiError("429 the server asked us to wait", 429, wait)
+        target = f"{quote(path, safe='/:%')}?{urlencode(params)}".removesuffix("?")
+        # A PATCH is read as YAML, which has no escapes for the halves of an emoji.
+        content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        with self._connections.call(method, target, content, kind, timeout) as response:
+            if not (refusal := self._refusal(response)):
+                yield response
+        if refusal:
+            raise refusal
+
+    @contextlib.contextmanager
+    def _naming(self, call: str) -> Iterator[None]:
         try:
-            if (wait := self._quiet_until - monotonic()) > 0:
-                raise ApiError("429 the server asked us to wait", 429, wait)
             yield
         except ApiError as error:
             raise ApiError(
                 f"{call}: {error}", error.status, error.retry_after, error.name
             ) from None
-        except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
+        except (HTTPException, OSError, ValueError) as error:
             raise ApiError(f"{call}: {str(error) or type(error).__name__}") from None
 
-    def _check(self, response: httpx2.Response) -> None:
-        if response.is_success:
-            return
-        message, name = response.reason_phrase, ""
+    def _refusal(self, response: HTTPResponse) -> ApiError | None:
+        if 200 <= response.status < 300:
+            return None
+        message, name = response.reason, ""
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            status = json.loads(response.read())
+            status = json.load(response)
             message = status["message"]
             name = status["details"]["name"]
-        asked = response.headers.get("Retry-After", "")  # Kubernetes gives it in seconds.
+        asked = response.getheader("Retry-After", "")  # Kubernetes gives it in seconds.
         wait = min(int(asked), _MAX_RETRY_AFTER) if asked.isdecimal() else 0
         self._quiet_until = max(self._quiet_until, monotonic() + wait)
-        raise ApiError(f"{response.status_code} {message}", response.status_code, wait, name)
-
-
-def _connect(kubeconfig: KubeConfig) -> httpx2.Client:
-    if not (config := kubeconfig.get()):
-        raise Error("it has no current context")
-    settings = client_adapter.ConnectionParams(trust_env=False).httpx_params(config)
-    # Python 3.13 demands key identifiers, which many clusters' CAs lack and client-go does without.
-    settings["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
-    settings["transport"] = httpx2.HTTPTransport(settings.pop("verify"), socket_options=_KEEPALIVE)
-    if config.user and config.user.token_file:
-        settings["auth"] = _token_from(Path(config.user.token_file))
-    return httpx2.Client(**settings)
-
-
-def _token_from(file: Path) -> Callable[[httpx2.Request], httpx2.Request]:
-    """Reads the file for each request, since the kubelet rotates the token in it."""
-
-    def authorize(request: httpx2.Request) -> httpx2.Request:
-        request.headers["Authorization"] = f"Bearer {file.read_text().strip()}"
-        return request
-
-    return authorize
+        return ApiError(f"{response.status} {message}", response.status, wait, name)
 
 
 def _without_nulls(fields: Json) -> Json:

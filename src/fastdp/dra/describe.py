@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from lightkube.utils.quantity import parse_quantity
-
 from fastdp.inventory.kind import Item, is_shareable
 from fastdp.inventory.unit import Version
-from fastdp.model import Error, Fault
+from fastdp.model import Fault
 
 Json = dict[str, Any]
 
@@ -122,10 +120,3 @@ def _mebibytes(size: int) -> str:
     while count and count % 1024 == 0 and units[1:]:
         count, units = count >> 10, units[1:]
     return f"{count}{units[0]}"
-
-
-def quantity(text: str) -> int:
-    try:
-        return int(parse_quantity(text) or 0)
-    except ValueError:
-        raise Error(f"{text!r} is not a quantity") from None

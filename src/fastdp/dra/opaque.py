@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fastdp.allocations.claims import Mps
 from fastdp.cluster.api import Json
-from fastdp.dra.describe import quantity
 from fastdp.model import Error
+from fastdp.parsing.quantity import quantity
 
 _NVIDIA = "resource.nvidia.com/v1beta1"
 # These values ask for what a claim gets anyway.
@@ -73,7 +73,7 @@ def _take_mps(settings: Json, devices: Sequence[str]) -> list[Mps]:
     def size(key: str) -> int | None:
         if (value := settings.pop(key, None)) is None:
             return None
-        with contextlib.suppress(Error, ArithmeticError, ValueError):
+        with contextlib.suppress(Error):
             if 1 << 20 <= (count := quantity(str(value))) <= 1 << 50:
                 return count
         raise Error(f"GpuConfig's {key}: {value!r:.80} is not a quantity from 1Mi to 1Pi")

@@ -20,13 +20,13 @@ from fastdp.allocations.state import NodeState
 from fastdp.cluster.api import ApiError, Json
 from fastdp.dra import opaque
 from fastdp.dra.abandoned import has_moved
-from fastdp.dra.describe import quantity
 from fastdp.dra.reservations import Pods, Reservations, reserved_for
 from fastdp.dra.resourceapi import ResourceApi
 from fastdp.dra.specs import Spec, Specs
 from fastdp.kubelet import podresources
 from fastdp.model import Error
 from fastdp.parsing.names import is_domain
+from fastdp.parsing.quantity import quantity
 from fastdp.runtime.watchdog import Watched
 from fastdp.settings import Config
 

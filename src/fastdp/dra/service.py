@@ -16,7 +16,7 @@ from fastdp.dra.describe import pool_of
 from fastdp.dra.prepare import ANSWER_TIME, Preparer
 from fastdp.inventory.snapshot import Snapshot
 from fastdp.kubelet.handshake import Handshake
-from fastdp.kubelet.pool import WORKERS
+from fastdp.kubelet.sockets import WORKERS
 from fastdp.model import Error, explain
 from fastdp.runtime.calls import Pool
 from fastdp.runtime.text import describe

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fastdp.kubectl.client import Client, Json
+from fastdp.parsing.quantity import quantity
 
 DRA = "resource.k8s.io"
 
@@ -52,11 +53,4 @@ def _limits(container: Json) -> Counter[str]:
     extended = [
         (name, text) for name, text in limits if "/" in name and "kubernetes.io/" not in name
     ]
-    return +Counter({name: _whole(text) for name, text in extended})
-
-
-def _whole(quantity: str) -> int:
-    """The API server allows only whole numbers of an extended resource, and writes 1000 as 1k."""
-    digits = quantity.rstrip("kMGTPEKi")
-    power = "kMGTPE".find(quantity[len(digits) :][:1].replace("K", "k") or "?") + 1
-    return int(float(digits) * (1024 if quantity.endswith("i") else 1000) ** power)
+    return +Counter({name: quantity(text) for name, text in extended})
