@@ -148,10 +148,17 @@ def recorder(api, backlog):
     recorder = Recorder(Api(str(api.kubeconfig)), "n1")
     for number in range(backlog):
         recorder.record(Event("Normal", "Storm", str(number)))
-    thread = threading.Thread(target=recorder.worker.run)
-    thread.start()
+    changed, ended = threading.Event(), threading.Event()
+
+    def supervise():  # The real supervisor needs the main thread.
+        while not ended.is_set():
+            changed.wait(min(1, recorder.worker.start_if_due() - time.monotonic()))
+            changed.clear()
+
+    recorder.worker.schedule("events", changed.set)
+    (thread := threading.Thread(target=supervise)).start()
     yield recorder
-    recorder.worker.stop()
+    ended.set(), changed.set()
     thread.join()
 
 

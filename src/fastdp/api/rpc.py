@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Executor
+from typing import Any, cast
 from urllib.parse import quote
 
 import grpc
@@ -20,8 +20,8 @@ def target(path: str | os.PathLike[str]) -> str:
     return "unix:" + quote(os.fsencode(os.path.abspath(path)))
 
 
-def server(pool: ThreadPoolExecutor, handlers: Sequence[grpc.GenericRpcHandler]) -> grpc.Server:
-    return grpc.server(pool, list(handlers), options=_LEAN)
+def server(pool: Executor, handlers: Sequence[grpc.GenericRpcHandler]) -> grpc.Server:
+    return grpc.server(cast(Any, pool), list(handlers), options=_LEAN)
 
 
 def connect(path: str | os.PathLike[str], agent: str = "fastdp") -> grpc.Channel:

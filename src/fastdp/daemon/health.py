@@ -1,5 +1,6 @@
 """Wires the sources of faults to the reconciler: events, sensors, cordons and extra nodes."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from fastdp.health.wedges import Wedges
 from fastdp.host.follow import Follower
 from fastdp.host.statefile import Writer
 from fastdp.model import Faults
+from fastdp.runtime.calls import Calls
 from fastdp.runtime.supervisor import Supervisor, Worker
 from fastdp.runtime.watchdog import unwatched
 from fastdp.settings import Config, Resource
@@ -27,8 +29,6 @@ class Health:
     ) -> None:
         self._config, self._set_faults, self._supervisor = config, set_faults, supervisor
         self.wedges, work = Wedges(config.state_dir, config.host, writer), threading.Event()
-        if config.state_dir:
-            writer.add_chore(self.wedges.reload)
         self.table = FaultTable(
             config.health,
             self.wedges,
@@ -41,11 +41,11 @@ class Health:
         self._extra_nodes: set[str] = set()
         self._cordons = None if "cordon" in config.health.disabled else Cordons(config.state_dir)
         self._reading = threading.Lock()  # An older reading must not replace a newer one.
-        if self._cordons:
+        self._writes = Calls(0)  # Nobody waits for these, since a frozen disk can still be read.
+        if config.state_dir:
             with unwatched():
-                follower = Follower(self._cordons.paths, self.read_cordons, restart_helps=False)
-            writer.add_chore(self._cordons.make_folder)
-            supervisor.start("cordons", follower)
+                follower = Follower(self._stored_paths, self._read_stored, restart_helps=False)
+            supervisor.start("stored faults", follower)
 
     def read_cordons(self) -> None:
         with self._reading:
@@ -65,3 +65,12 @@ class Health:
             self._extra_nodes, extras = nodes, ExtraNodes(nodes, self._config.host)
             follower = Follower(extras.paths, lambda: self._set_faults("extra", extras.read()))
             self._extras = self._supervisor.start("extra nodes", follower)
+
+    def _stored_paths(self) -> list[str]:
+        return [self.wedges.folder, *(self._cordons.paths() if self._cordons else ())]
+
+    def _read_stored(self) -> None:
+        self.read_cordons()
+        self.table.recall_late()
+        if self._cordons and not os.path.isdir(self._cordons.folder):
+            self._writes.start("cordons", self._cordons.make_folder)

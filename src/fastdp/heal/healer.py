@@ -23,13 +23,13 @@ _EXIT_WAIT = 20.0  # Seconds. The kubelet allows a pod 30.
 _COMMAND_WAIT = 5.0
 
 
-class Healer:
+class Healer(Periodic):
     def __init__(self, config: Config, parts: Parts, teller: story.Story, notices: Notices) -> None:
+        super().__init__("heal", self._round, _PERIOD, SETTLE)
         self._node, self._store, self._turns, self._workshop, self._drainer = parts
         self._rules = config.heal
         self._senses, self._story, self._notices = Senses(config, parts), teller, notices
-        self._worker = Periodic("heal", self._round, _PERIOD, SETTLE)
-        self.wake, self._ours, self._is_stopping = self._worker.wake, set[str](), False
+        self._ours, self._is_stopping = set[str](), False
         self._lock = threading.Condition()  # A command takes it too, between two rounds.
         # A case that could not be stored waits here, which is as if a kill had cut its step short.
         self._unsaved = {
@@ -39,9 +39,6 @@ class Healer:
         }
         self._publish()
 
-    def run(self) -> None:
-        self._worker.run()
-
     def stop(self) -> None:
         """Lets a repair end first, since the next instance may not have --heal."""
         self._is_stopping = True
@@ -49,7 +46,7 @@ class Healer:
         if is_busy and self._lock.acquire(timeout=_COMMAND_WAIT):
             self._lock.wait_for(lambda: not self._workshop.calls, _EXIT_WAIT)
             self._lock.release()
-        self._worker.stop()
+        super().stop()
 
     @contextlib.contextmanager
     def holding(self, key: str) -> Iterator[Case | None]:
@@ -64,7 +61,7 @@ class Healer:
             yield self._case(gpu) if key in self._ours else None
         finally:
             self._lock.release()
-            self._worker.hurry()
+            self.hurry()
 
     def save(self, case: Case) -> None:
         """Raises Error."""
@@ -157,7 +154,7 @@ class Healer:
         return seen._replace(obstacle="fastdp is stopping") if self._is_stopping else seen
 
     def _hurry(self, _: object = None) -> None:
-        self._worker.hurry()
+        self.hurry()
 
     def _case(self, gpu: Identity) -> Case:
         return self._store.cases.get(gpu.key, Case(gpu))._replace(gpu=gpu)

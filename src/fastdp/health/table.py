@@ -18,7 +18,7 @@ from fastdp.settings import HealthConfig
 
 
 class FaultTable:
-    """Thread-safe. Only a kind's first `track` touches a file."""
+    """Thread-safe. Only `recall_late` and a kind's first `track` touch a file."""
 
     def __init__(
         self,
@@ -95,7 +95,6 @@ class FaultTable:
 
     def expire(self) -> float:
         """Ends the verdicts whose time is up, and returns when the next one ends."""
-        self._recall_late()
         with self._lock:
             keys = list(self._verdicts)
         for key in keys:
@@ -103,8 +102,9 @@ class FaultTable:
         with self._lock:
             return min(map(_expiry, self._verdicts.values()), default=math.inf)
 
-    def _recall_late(self) -> None:
+    def recall_late(self) -> None:
         """Takes up lasting faults that another instance saved after this one had started."""
+        self._wedges.reload()
         for kind, unit in [(s.kind, unit) for s in self._scans.values() for unit in s.units]:
             late = {c: v for c, v in self._recall(kind, unit).items() if v.until == math.inf}
             if late.keys() - self._verdicts.get(unit.key, {}).keys():

@@ -34,7 +34,7 @@ class Wedges:
     """Only `reload` touches the disk, so a hung disk delays no event."""
 
     def __init__(self, state_dir: str, host: Host, writer: statefile.Writer) -> None:
-        self._folder, self._writer = os.path.join(state_dir, "wedged"), writer
+        self.folder, self._writer = os.path.join(state_dir, "wedged"), writer
         self._boot_id = boot_id(host)
         self._stored: dict[str, _Record] = {}  # What the files say, by unit key.
         self._heard: dict[str, _Record] = {}  # What this instance has heard itself, which is newer.
@@ -42,16 +42,16 @@ class Wedges:
 
     @unwatched()
     def warn_if_unwritable(self) -> None:
-        folder = Path(self._folder)
+        folder = Path(self.folder)
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            self._writer.warn(self._folder, _WHAT)
+            self._writer.warn(self.folder, _WHAT)
 
     @unwatched()
     def reload(self) -> None:
         """An instance that we replace may save a fault late, when the disk has room again."""
-        for name in files.list_folder(self._folder):
-            path, key = f"{self._folder}/{name}", unquote(name.removesuffix(".json"))
+        for name in files.list_folder(self.folder):
+            path, key = f"{self.folder}/{name}", unquote(name.removesuffix(".json"))
             with contextlib.suppress(FileNotFoundError, files.Unreadable):  # Those are tried again.
                 written_at = os.lstat(path).st_mtime_ns
                 if name.endswith(".json") and self._read_at.get(name) != written_at:
@@ -75,7 +75,7 @@ class Wedges:
             for (check, reason, since, *_), until, _ in verdicts
         ]
         stored = {"boot_id": self._boot_id, "node": unit.hardware.binding, "faults": faults}
-        path = f"{self._folder}/{quote(unit.key, safe=':+@,=')}.json"
+        path = f"{self.folder}/{quote(unit.key, safe=':+@,=')}.json"
         self._writer.save(path, stored if verdicts else None, _WHAT)
 
     def _read(self, path: str) -> _Record | None:

@@ -1,23 +1,24 @@
 """The JSON objects that fastdp keeps for its next start, and can do without."""
 
-import contextlib
 import json
 import logging
+import math
 import os
 import re
-import threading
 from collections.abc import Callable, Mapping
-from time import monotonic
+from concurrent.futures import wait
 from typing import Any, NamedTuple, TypeVar
 
 from fastdp.host import files
+from fastdp.runtime.calls import Call
+from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.watchdog import unwatched
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 _MAX_BYTES = 16 << 20
-_RETRY, _IDLE = 0.5, 5.0  # Seconds.
+_RETRY = 0.5  # Seconds.
 
 T = TypeVar("T")
 
@@ -62,50 +63,39 @@ class _Unsaved(NamedTuple):
     what: str
 
 
-class Writer:
-    """The one thread that writes them, so that a hung or full disk holds up nothing else."""
+class Writer(Periodic):
+    """The one worker that writes them, so that a hung or full disk holds up nothing else."""
 
     def __init__(self) -> None:
+        super().__init__("save the state", self._write, math.inf)
         self._unsaved: dict[str, _Unsaved] = {}  # By path.
         self._warned: set[str] = set()
-        self._chores: list[Callable[[], object]] = []
-        self._wake, self._stopped, self._chores_at = threading.Event(), False, 0.0
 
     def save(self, path: str, fields: Mapping[str, object] | None, what: str) -> None:
         """Returns at once. `what` says what a restart would forget if the write fails."""
         self._unsaved[path] = _Unsaved(fields, what)
-        self._wake.set()
-
-    def add_chore(self, chore: Callable[[], object]) -> None:
-        """Has more work on the same disk done now, and then every few seconds."""
-        self._chores.append(chore)
-        self._chores_at = 0.0
-        self._wake.set()
+        self.wake()
 
     def warn(self, folder: str, what: str) -> None:
         if folder not in self._warned:
             self._warned.add(folder)
             log.warning("cannot write in %s: a restart would forget %s", folder, what)
 
-    def run(self) -> None:
-        last_round = False
-        while not last_round:
-            self._wake.wait(_RETRY if self._unsaved else self._chores_at - monotonic())
-            self._wake.clear()
-            if monotonic() >= self._chores_at:
-                self._chores_at = monotonic() + _IDLE
-                for chore in self._chores:
-                    with contextlib.suppress(OSError):
-                        chore()
-            last_round = self._stopped
-            for path in list(self._unsaved):
-                unsaved = self._unsaved.pop(path)
-                try:
-                    save(path, unsaved.fields)
-                except OSError:
-                    self._unsaved.setdefault(path, unsaved)
-                    self.warn(os.path.dirname(path), unsaved.what)
+    def join(self, timeout: float) -> None:
+        """Also writes what has come since the last round."""
 
-    def stop(self) -> None:
-        self._stopped = True
-        self._wake.set()
+        def finish() -> None:
+            with self._in_round:
+                self._write()
+
+        wait([Call(finish, timeout)], timeout)
+
+    def _write(self) -> float | None:
+        for path in list(self._unsaved):
+            unsaved = self._unsaved.pop(path)
+            try:
+                save(path, unsaved.fields)
+            except OSError:
+                self._unsaved.setdefault(path, unsaved)
+                self.warn(os.path.dirname(path), unsaved.what)
+        return _RETRY if self._unsaved else None

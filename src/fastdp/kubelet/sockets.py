@@ -11,12 +11,13 @@ from typing import NamedTuple
 import grpc
 
 from fastdp.api import rpc
-from fastdp.kubelet.pool import Pool
 from fastdp.kubelet.spare import SpareSocket
 from fastdp.model import Error
 from fastdp.parsing.names import slug
+from fastdp.runtime.calls import Pool
 
 MAX_PATH_BYTES = 107
+WORKERS = 128  # Every pod's Prepare may wait for the API server.
 _STOP_TIMEOUT = 0.25  # Seconds. A server cannot finish stopping while a client does not read.
 
 
@@ -88,13 +89,13 @@ class Sockets:
         if size > MAX_PATH_BYTES:
             raise Error(f"a socket path in it takes {size} bytes; the limit is {MAX_PATH_BYTES}")
         self.open: tuple[Socket, ...] = ()
-        self._pool, self._spare = Pool(), SpareSocket(directory, resource)
+        self._pool, self._spare = Pool(WORKERS, "grpc"), SpareSocket(directory, resource)
         self._lock = threading.Lock()  # This keeps `shut_down` from racing with `add`.
         self._shut_down = False
 
     @property
     def running_calls(self) -> int:
-        return len(self._pool.running)
+        return self._pool.running
 
     def in_place(self) -> bool:
         """Whether the newest socket's file is there."""
@@ -155,7 +156,6 @@ class Sockets:
             self._shut_down = True
         self.close(self.open)
         self._spare.remove()
-        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _new_name(self) -> str:
         return f"{self._family}{os.urandom(3).hex()}.sock"

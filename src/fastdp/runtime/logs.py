@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import os
-import queue
-import threading
+from concurrent.futures import wait
+from functools import partial
 
 from absl.logging import get_absl_log_prefix
 
+from fastdp.runtime.calls import Pool
 from fastdp.runtime.losses import LOSSES
 from fastdp.runtime.text import one_line
 
@@ -24,13 +25,12 @@ _FLUSH_TIMEOUT = 1.0
 
 
 class _Handler(logging.Handler):
-    """Hands each line to a thread of its own, since a write to a full pipe blocks."""
+    """Hands each line to another thread, since a write to a full pipe blocks."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
+        self._writer = Pool(1, "log")
         self._queued = self._written = self._dropped = 0
-        threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._queued - self._written > MAX_BACKLOG:
@@ -43,27 +43,22 @@ class _Handler(logging.Handler):
             text = f"W{prefix[1:]}dropped {self._dropped} lines while nobody read the log\n{text}"
             self._dropped = 0
         self._queued += len(line := text.encode())
-        self._lines.put(line)
+        self._writer.post(partial(self._write, line))
 
     def flush(self) -> None:
         self.drain()
 
     def drain(self) -> bool:
         """Waits briefly for the lines so far to be written. Returns whether they were."""
-        self._lines.put(done := threading.Event())
-        return done.wait(_FLUSH_TIMEOUT)
+        return bool(wait([self._writer.submit(lambda: None)], _FLUSH_TIMEOUT).done)
 
-    def _write(self) -> None:
+    def _write(self, line: bytes) -> None:
         # This avoids sys.stderr, whose lock a blocked write would still hold at exit.
-        while line := self._lines.get():
-            if isinstance(line, threading.Event):
-                line.set()
-                continue
-            with contextlib.suppress(OSError):
-                rest = line
-                while rest:
-                    rest = rest[os.write(2, rest) :]
-            self._written += len(line)
+        with contextlib.suppress(OSError):
+            rest = line
+            while rest:
+                rest = rest[os.write(2, rest) :]
+        self._written += len(line)
 
 
 def start(level: str = "info") -> None:

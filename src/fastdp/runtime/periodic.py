@@ -1,11 +1,14 @@
 """A worker that converges on something outside, which may be down for any length of time."""
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable
+from time import monotonic
 
 from fastdp.model import Error
+from fastdp.runtime import threads
 from fastdp.runtime.logs import WarnOnce
 from fastdp.runtime.text import describe
 
@@ -23,9 +26,9 @@ class RetryLater(Error):
 
 
 class Periodic:
-    """Runs `work` every `period` seconds, and `gap` seconds after a wake.
+    """Runs `work` every `period` seconds, and `gap` seconds after a wake, one round at a time.
 
-    `work` may return the seconds until its next run.
+    It has a thread only during a round. `work` may return the seconds until the next one.
     Whatever `work` raises is logged and retried, so a failing feature never ends the daemon.
     """
 
@@ -33,38 +36,65 @@ class Periodic:
         self, what: str, work: Callable[[], float | None], period: float, gap: float = 0
     ) -> None:
         self._what, self._work, self._period, self._gap = what, work, period, gap
-        self._wake, self._hurry, self._stop = (threading.Event() for _ in range(3))
+        self._problem, self._retry = WarnOnce(log), _FIRST_RETRY
+        self._name, self._reschedule = what, _nothing
+        self._due, self._ended, self._has_failed = 0.0, 0.0, False
+        self._woken, self._is_hurried = math.inf, False
+        self._in_round, self._is_stopped = threading.Lock(), False
 
     def wake(self, _: object = None) -> None:
-        if not self._wake.is_set():
-            self._wake.set()
+        if self._woken == math.inf:
+            self._woken = monotonic()
+            self._reschedule()
 
     def hurry(self) -> None:
         """Wakes it with no gap."""
-        self._hurry.set()
-        self._wake.set()
+        self._is_hurried = True
+        self._reschedule()
 
-    def run(self) -> None:
-        problem, retry = WarnOnce(log), _FIRST_RETRY
-        while not self._stop.is_set():
-            self._hurry.clear()
-            self._wake.clear()
-            try:
-                soon = self._work()
-            except Exception as error:
-                problem.warn(f"cannot {self._what}: {describe(error)}")
-                # The jitter keeps a fleet of nodes from coming back to a server all at once.
-                # `random` is imported late, which would fail if descriptors have run out.
-                least = error.retry_after if isinstance(error, RetryLater) else 0
-                self._stop.wait(least + retry * (0.5 + os.urandom(1)[0] / 510))
-                retry = min(2 * retry, _LAST_RETRY)
-                continue
-            if problem.clear():
-                log.info("can %s again", self._what)
-            retry = _FIRST_RETRY
-            if not self._stop.is_set() and self._wake.wait(min(soon or self._period, self._period)):
-                self._hurry.wait(self._gap)
+    def schedule(self, name: str, reschedule: Callable[[], None]) -> None:
+        """`reschedule` is called, from any thread, whenever `start_if_due` should be."""
+        self._name, self._reschedule = name, reschedule
+        reschedule()
+
+    def start_if_due(self) -> float:
+        """Returns when to call it again. Only one thread may call it."""
+        if self._in_round.locked() or self._is_stopped:
+            return math.inf
+        asked = 0 if self._is_hurried else max(self._woken, self._ended) + self._gap
+        if (due := self._due if self._has_failed else min(self._due, asked)) > monotonic():
+            return due
+        self._in_round.acquire()
+        threads.start(self._name, self._run_round)
+        return math.inf
 
     def stop(self) -> None:
-        self._stop.set()
-        self.hurry()
+        self._is_stopped = True
+
+    def join(self, timeout: float) -> None:
+        """Waits for the round that is under way."""
+        if self._in_round.acquire(timeout=timeout):
+            self._in_round.release()
+
+    def _run_round(self) -> None:
+        self._woken, self._is_hurried = math.inf, False
+        try:
+            pause = min((not self._is_stopped and self._work()) or self._period, self._period)
+            if self._problem.clear():
+                log.info("can %s again", self._what)
+            self._has_failed, self._retry = False, _FIRST_RETRY
+        except Exception as error:
+            self._problem.warn(f"cannot {self._what}: {describe(error)}")
+            # The jitter keeps a fleet of nodes from coming back to a server all at once.
+            # `random` is imported late, which would fail if descriptors have run out.
+            pause = error.retry_after if isinstance(error, RetryLater) else 0
+            pause += self._retry * (0.5 + os.urandom(1)[0] / 510)
+            self._has_failed, self._retry = True, min(2 * self._retry, _LAST_RETRY)
+        self._ended = monotonic()
+        self._due = self._ended + pause
+        self._in_round.release()
+        self._reschedule()
+
+
+def _nothing() -> None:
+    pass
