@@ -24,7 +24,7 @@ jitter: .venv/installed
 
 bench: .venv/installed build/go/judge build/go/baseline
 	$(BIN)/python -m compileall -q src # as in the image
-	PEER=$(abspath $(PEER)) \
+	PEER=$(abspath $(PEER)) NVIDIA_PEER=$(abspath $(NVIDIA_PEER)) \
 	  $(BIN)/pytest benchmarks -q --show-capture=no \
 	  --benchmark-columns=min,median,max,rounds $(ARGS)
 

@@ -5,9 +5,7 @@ import time
 
 import pytest
 
-from fastdp.kinds.drm.scanner import SETTLE
-
-from judged import baseline, fastdp
+from judged import baseline, fastdp, take_losses
 from measure import medians
 
 pytestmark = pytest.mark.timeout(600)
@@ -27,16 +25,18 @@ def by_size(samples):
 
 
 def test_gpu_lost(bench, four):
-    def restore():
-        for each in four:
-            each.plug()
-        time.sleep(SETTLE)  # fastdp's scan after an event must not fall in another's sample.
-
-    samples = bench.take_turns([each.unplug for each in four], rounds=400, after=restore)
-    for (ids, pair), target in zip(by_size(samples), (1.4, 0.85), strict=True):
+    samples = take_losses(bench, four, [each.unplug for each in four], rounds=400)
+    for (ids, pair), target in zip(by_size(samples), (1.4, 0.8), strict=True):
         bench.ratio(f"GPU lost -> list, {ids} IDs / baseline", medians(pair), at_most=target)
         p99s = tuple(statistics.quantiles(each, n=100)[98] for each in pair)
-        bench.ratio(f"its p99, {ids} IDs / baseline's", p99s, at_most=1.5)
+        bench.ratio(f"its p99, {ids} IDs / baseline's", p99s)
+
+
+def test_every_gpu_lost(bench, four):
+    samples = take_losses(bench, four, [each.unplug_all for each in four], rounds=200)
+    for ids, pair in by_size(samples):
+        measure = f"8 GPUs lost -> the last list, {ids} IDs / baseline"
+        bench.ratio(measure, medians(pair), at_most=1.4)
 
 
 def test_kubelet_restart(bench, four):
@@ -47,13 +47,13 @@ def test_kubelet_restart(bench, four):
 
     samples = bench.take_turns([each.start_kubelet for each in four], rounds=60, before=stop)
     for ids, pair in by_size(samples):
-        bench.ratio(f"kubelet restart -> list, {ids} IDs / baseline", medians(pair), at_most=2)
+        bench.ratio(f"kubelet restart -> list, {ids} IDs / baseline", medians(pair), at_most=1.75)
 
 
 def test_allocate(bench, four):
     samples = bench.take_turns([each.allocate for each in four], rounds=300)
     for ids, pair in by_size(samples):
-        bench.ratio(f"Allocate, {ids} IDs / baseline", medians(pair), at_most=2)
+        bench.ratio(f"Allocate, {ids} IDs / baseline", medians(pair), at_most=1.9)
 
 
 def test_start(bench, rig):

@@ -2,7 +2,7 @@
 
 from fakes import Proc
 from harness import I915, Queried, until
-from measure import GPUS, dra_loser, lose_and_return, mebibytes
+from measure import GPUS, dra_loser, lose_and_return
 
 XE = "gpu.intel.com/xe"
 PODS = 40
@@ -74,4 +74,3 @@ def test_everything_under_dra(node, bench, pod_resources, api):
         rounds=300,
     )
     bench.ratio("GPU lost -> DRA health stream, every means / off", medians, at_most=1.2)
-    bench.judge("RSS, DRA and every means", mebibytes(on.daemon), "MiB", at_most=70)

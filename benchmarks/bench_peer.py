@@ -38,7 +38,7 @@ def test_device_lost(bench, both):
 
     def our_loss():
         seconds = ours.unplug()
-        ours.plug()
+        ours.restore()
         return seconds
 
     def their_loss():

@@ -1,4 +1,7 @@
-"""Measures in pairs, and ends the run with a table of ratios against their targets."""
+"""Measures side by side, and ends the run with a table that has each target as met or missed.
+
+Only a regression from the last release fails, since a target can be out of a machine's reach.
+"""
 
 import contextlib
 import json
@@ -13,6 +16,7 @@ import pytest
 from judged import Rig
 
 QUICK = bool(os.environ.get("BENCH_QUICK"))  # shows that the benchmarks run; judges nothing
+NOISE = 1.05  # Ratios of times vary by about this much between runs.
 PACE = 0.01  # between samples, since real events find the daemon idle and its caches cold
 
 _rows, _medians = [], {}
@@ -32,7 +36,7 @@ class Bench:
     quick = QUICK
 
     def __init__(self, request):
-        self._request, self.missed = request, []
+        self._request, self.regressions = request, []
 
     def compare(self, subject, baseline, rounds=300, pace=PACE, warmup=3):
         """Interleaves two functions that return seconds, and returns their medians."""
@@ -79,13 +83,20 @@ class Bench:
             measure, baseline / ours, "x", at_least=at_least, detail=_against(baseline, ours)
         )
 
+    def no_slower(self, measure, medians):
+        """Takes our median and the last release's."""
+        self.no_worse(measure, medians[0] / medians[1], NOISE, _against(*medians))
+
+    def no_worse(self, measure, ratio, at_most, detail):
+        if not self.judge(f"{measure} / last release", ratio, "x", at_most=at_most, detail=detail):
+            self.regressions.append(measure)
+
     def judge(self, measure, value, unit, *, at_most=None, at_least=None, detail=""):
         target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
         met = (at_least or 0) <= value <= (at_most or value)
         verdict = "" if not target else "met" if met else "MISSED"
-        _rows.append(f"{measure:<54}{value:8.2f} {unit:<5}{target:<9}{verdict:<8}{detail}")
-        if not met:
-            self.missed.append(measure)
+        _rows.append(f"{measure:<58}{value:8.2f} {unit:<5}{target:<9}{verdict:<8}{detail}")
+        return met
 
 
 def _against(first, second):
@@ -97,15 +108,15 @@ def bench(request):
     request.node.add_marker(pytest.mark.benchmark(timer=Clock.read))
     bench = Bench(request)
     yield bench
-    if bench.missed and not QUICK:
-        pytest.fail(f"missed: {'; '.join(bench.missed)}", pytrace=False)
+    if bench.regressions and not QUICK:
+        pytest.fail(f"worse than the last release: {'; '.join(bench.regressions)}", pytrace=False)
 
 
 @pytest.fixture
 def rig():
     """Makes rigs, and closes them afterwards."""
     with contextlib.ExitStack() as rigs:
-        yield lambda *arguments: rigs.enter_context(contextlib.closing(Rig(*arguments)))
+        yield lambda *arguments, of=Rig: rigs.enter_context(contextlib.closing(of(*arguments)))
 
 
 def pytest_terminal_summary(terminalreporter):

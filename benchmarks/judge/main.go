@@ -10,6 +10,7 @@
 //	await HEALTHY SINCE     times from SINCE, a reading of CLOCK_MONOTONIC
 //	unplug HEALTHY PATH...  deletes the files
 //	plug HEALTHY PATH...    makes them
+//	write HEALTHY PATH TEXT writes to the FIFO
 //	stop                    stops the kubelet
 //	start HEALTHY           starts it again, which deletes every socket
 //	allocate                calls Allocate for one healthy ID
@@ -180,6 +181,12 @@ func (k *kubelet) run(command string, words []string) float64 {
 			check(unix.Mknod(path, unix.S_IFREG|0o660, 0))
 		}
 		return k.await(words[0], began)
+	case "write":
+		fifo := must(unix.Open(words[1], unix.O_WRONLY|unix.O_NONBLOCK, 0))
+		defer unix.Close(fifo)
+		began := begin()
+		must(unix.Write(fifo, []byte(words[2])))
+		return k.await(words[0], began)
 	case "stop":
 		k.stop()
 		return 0
@@ -199,7 +206,7 @@ func main() {
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		words := strings.Split(lines.Text(), "\t")
 		seconds := k.run(words[0], words[1:])
-		if words[0] == "plug" || words[0] == "stop" {
+		if words[0] == "plug" || words[0] == "stop" || words[0] == "await" {
 			runtime.GC()
 		}
 		fmt.Println(seconds)

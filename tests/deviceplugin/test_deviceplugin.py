@@ -137,7 +137,7 @@ def test_the_default_daemon_imports_nothing_heavy(node):
     modules = {line.rpartition("|")[2].strip() for line in daemon.log.splitlines()}
     assert "grpc" in modules
     features = {"psutil", "yaml", "lightkube", "prometheus_client", "fastdp.dra", "fastdp.testing"}
-    assert not modules & {*features, "asyncio", "grpc.aio", "ssl"}
+    assert not modules & {*features, "asyncio", "grpc.aio", "ssl", "shutil", "tempfile"}
 
 
 def test_a_postponed_module_still_works_when_it_is_used():

@@ -11,7 +11,7 @@ import traceback
 from typing import NoReturn
 
 from fastdp.runtime.imports import postponed
-from fastdp.runtime.supervisor import STOP_SIGNALS
+from fastdp.runtime.signals import STOP_SIGNALS
 
 # A daemon at rest never uses these, and they would add a quarter to its start.
 _UNUSED = (

@@ -8,7 +8,7 @@ import tempfile
 from time import perf_counter
 
 from fastdp.model import Error
-from fastdp.runtime.supervisor import STOP_SIGNALS
+from fastdp.runtime.signals import STOP_SIGNALS
 from fastdp.testing import DeviceList, FakeGpu, FakeTree, Kubelet
 from fastdp.testing.cluster import NODE, Cluster
 from fastdp.testing.driver import FakeDriver

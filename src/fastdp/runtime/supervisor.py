@@ -13,10 +13,10 @@ from typing import Protocol, Self, TypeVar
 
 from fastdp.runtime.calls import Call
 from fastdp.runtime.periodic import Periodic
+from fastdp.runtime.signals import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 STOP_TIMEOUT = 5.0  # Seconds to wait when stopping a single worker.
 EXIT_TIMEOUT = 0.3  # Seconds to wait for all workers together, when the daemon exits.
 _LOOK = b"\0"  # It wakes the main thread. Other bytes in that pipe are signal numbers.

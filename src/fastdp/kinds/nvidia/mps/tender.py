@@ -17,7 +17,7 @@ from fastdp.kinds.nvidia.roots import Root
 from fastdp.model import Error
 from fastdp.nvml.client import Nvml
 from fastdp.nvml.records import LIBRARY, Failure, Gpu
-from fastdp.runtime.supervisor import STOP_SIGNALS
+from fastdp.runtime.signals import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
