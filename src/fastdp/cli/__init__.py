@@ -16,6 +16,7 @@ from fastdp.runtime.signals import STOP_SIGNALS
 # A daemon at rest never uses these, and they would add a quarter to its start.
 _UNUSED = (
     *("asyncio", "grpc.aio", "csv", "shutil", "tempfile", "calendar", "ipaddress", "random"),
+    *("getpass", "timeit", "xml.dom.minidom"),
     # These are for a protobuf without its C part.
     "google.protobuf.descriptor_database",
     "google.protobuf.internal.python_message",

@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+# absl names these in its signatures, and calls them only for --helpxml, which fastdp lacks.
+_ANNOTATIONS = ("xml.dom.minidom.Document", "xml.dom.minidom.Element")
+
 
 class _Postponed(ModuleType):
     """Stands in for a module, and imports it when one of its names is first used."""
@@ -13,6 +16,8 @@ class _Postponed(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # The import system probes for these.
             raise AttributeError(name)
+        if f"{self.__name__}.{name}" in _ANNOTATIONS:
+            return object
         if sys.modules.get(self.__name__) is self:
             del sys.modules[self.__name__]
         return getattr(importlib.import_module(self.__name__), name)
