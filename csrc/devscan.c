@@ -373,6 +373,26 @@ static int64_t now_ms(void)
 	return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
+static bool refill(struct devscan_waiter *waiter)
+{
+	ssize_t size = read(waiter->fds[INOTIFY].fd, waiter->buffer, sizeof waiter->buffer);
+	waiter->next = 0;
+	waiter->end = size < 0 ? 0 : (size_t)size;
+	return size > 0;
+}
+
+int devscan_deletions(struct devscan_waiter *waiter, struct devscan_event *events, int room)
+{
+	int count = 0;
+	while (count < room && (waiter->next < waiter->end || refill(waiter))) {
+		const struct inotify_event *raw = (const void *)(waiter->buffer + waiter->next);
+		if (!(raw->mask & IN_DELETE))
+			break;
+		count += take_inotify_event(waiter, &events[count]);
+	}
+	return count;
+}
+
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event)
 {
 	struct pollfd *fds = waiter->fds;
@@ -394,9 +414,7 @@ int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_e
 			return ready < 0 ? -errno : 0;
 
 		if (fds[INOTIFY].revents) {
-			ssize_t size = read(fds[INOTIFY].fd, waiter->buffer, sizeof waiter->buffer);
-			waiter->next = 0;
-			waiter->end = size < 0 ? 0 : (size_t)size;
+			refill(waiter);
 		} else if (fds[WAKE].revents && eventfd_read(fds[WAKE].fd, &wakes) == 0) {
 			return bare_event(event, DEVSCAN_WOKEN);
 		} else if (fds[UEVENTS].revents && take_uevent(fds[UEVENTS].fd, event)) {

@@ -83,6 +83,8 @@ int devscan_listen(struct devscan_waiter *waiter);
 
 /* Returns 1 with the next event, or 0 on timeout. A negative timeout never ends. */
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event);
+/* Takes the deletions that come next, up to `room`, and returns their number. It never waits. */
+int devscan_deletions(struct devscan_waiter *waiter, struct devscan_event *events, int room);
 void devscan_wake(struct devscan_waiter *waiter);
 
 #endif

@@ -31,7 +31,7 @@ def events(watcher):
 
 def test_an_alarm_is_only_for_a_deletion_in_a_watched_directory(tmp_path):
     watcher, folder, rung = Watcher(), tmp_path / "dri", []
-    watcher.set_alarms({"card0": lambda: rung.append("card0")})
+    watcher.set_alarms(Alarms(rung.extend, {"card0": {"gpu": "gone"}}))
     watcher.watch([str(folder)])
     folder.mkdir()
     watcher.drain()
@@ -43,7 +43,26 @@ def test_an_alarm_is_only_for_a_deletion_in_a_watched_directory(tmp_path):
     assert not rung
     (folder / "card0").unlink()
     assert watcher.wait(20) == (DELETED, "card0")
-    assert rung == ["card0"]
+    assert rung == ["gpu"]
+
+
+def test_deletions_in_a_row_are_one_loss_after_the_first_and_keep_their_order(tmp_path):
+    watcher, rung, names = Watcher(), [], ["a1", "a2", "b1", "other", "b2", "c1", "d1"]
+    for name in names:
+        (tmp_path / name).touch()
+    watcher.watch([str(tmp_path)])
+    watcher.set_alarms(Alarms(rung.append, {n: {n[0]: n} for n in names if n != "other"}))
+    for name in names[:-1]:
+        (tmp_path / name).unlink()
+    os.mkfifo(tmp_path / "new")
+    (tmp_path / "d1").unlink()
+    deleted = [(DELETED, name) for name in names]
+    assert events(watcher) == [*deleted[:-1], (CREATED, "new"), deleted[-1]]
+    assert list(filter(None, rung)) == [
+        {"a": "a1"},
+        {"a": "a2", "b": "b1", "c": "c1"},
+        {"d": "d1"},
+    ]
 
 
 def test_reports_entries_by_name(watching, tmp_path):

@@ -23,7 +23,7 @@ class ListedAt:
         return self.scan.next_expiry - self.now
 
     def lose(self, key, reason):
-        self.scan = self.scan.losing(key, reason)
+        self.scan = self.scan.losing({key: reason})
 
     def __call__(self, now):
         self.now = now

@@ -1,4 +1,4 @@
-"""The only code that uses grpcio's private API, to save waking a thread for each list.
+"""The only code that uses grpcio's private API, to save waking threads for each message.
 
 If a release of grpcio changes what it relies on, the caller takes the public way instead.
 """
@@ -6,6 +6,8 @@ If a release of grpcio changes what it relies on, the caller takes the public wa
 import importlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,42 @@ class Sender:
     def _give_up(self, error: Exception) -> None:
         log.debug("grpcio has changed, so lists take a little longer: %r", error)
         self._works = False
+
+
+class Receiver(Executor):
+    """Stands in for a server's pool, and starts each call only once its request has come.
+
+    grpcio would wake a worker to ask for the request, and wake it again when that is there.
+    """
+
+    def __init__(self, pool: Executor, post: Callable[[Callable[[], object]], None]) -> None:
+        """`post` gives the pool work whose result nobody wants."""
+        self._pool, self._post, self._responders = pool, post, set[object]()
+        try:
+            server = _private()
+            self._receive = server.cygrpc.ReceiveMessageOperation
+            self._decoder, self._token = server._receive_message, server._RECEIVE_MESSAGE_TOKEN
+            self._responders = {server._unary_response_in_pool, server._stream_response_in_pool}
+        except _CHANGED as error:
+            log.debug("grpcio has changed, so calls take a little longer: %r", error)
+
+    def submit(self, run: Any, /, *work: Any, **options: Any) -> Any:
+        """grpcio holds the call's lock meanwhile. Each of our methods takes one request."""
+        if len(work) != 7 or work[0] not in self._responders:
+            return self._pool.submit(run, *work, **options)
+        respond, event, state, handler, await_request, decode, encode = work
+        take = self._decoder(state, event.call, decode)
+
+        def on_request(received: object) -> object:
+            outcome, request = take(received), state.request
+            # If none came, grpcio's own wait for one ends the call as it should.
+            get = await_request if request is None else lambda: request
+            self._post(partial(run, respond, event, state, handler, get, decode, encode))
+            return outcome
+
+        event.call.start_server_batch((self._receive(0),), on_request)
+        state.due.add(self._token)
+        return None
 
 
 def _private() -> Any:

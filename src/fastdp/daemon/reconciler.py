@@ -90,19 +90,19 @@ class Reconciler:
         """The kubelet hears first, and no other snapshot comes before the one with the fault."""
         with self._lock:
             if plugin := self._snapshot.placement.alone.get(key):
-                self.streams.send_loss(plugin, key)
+                self.streams.send_loss(plugin, (key,))
             add_fault()
 
-    def lose(self, source: "Source", key: str, reason: str) -> None:
+    def lose(self, source: "Source", reasons: Mapping[str, str]) -> None:
         """The kubelet hears first, and the snapshot follows."""
-        if key not in source.present:
+        if not (keys := source.present.intersection(reasons)):
             return
         with self._lock:
-            is_active = source in (self._sources or ())
-            if is_active and (plugin := self._snapshot.placement.alone.get(key)):
-                self.streams.send_loss(plugin, key)
-            source.mark_lost(key, reason)
-            if is_active and key in source.scan.lost:
+            is_active, (first, *_) = source in (self._sources or ()), keys
+            if is_active and (plugin := self._snapshot.placement.alone.get(first)):
+                self.streams.send_loss(plugin, keys)  # Any other list goes with the snapshot.
+            source.mark_lost({key: reasons[key] for key in keys})
+            if is_active and source.scan.kind.is_hardware:
                 earlier = self._snapshot.causes.get("scan", {})
                 self._publish_faults("scan", {**earlier, **source.scan.lost})
             elif is_active:
@@ -216,6 +216,6 @@ class Source:
                 units=units, lost={k: f for k, f in scan.lost.items() if k != key}
             )
 
-    def mark_lost(self, key: str, reason: str) -> None:
-        self.scan = self.scan.losing(key, reason)
-        self.present.remove(key)
+    def mark_lost(self, reasons: Mapping[str, str]) -> None:
+        self.scan = self.scan.losing(reasons)
+        self.present.difference_update(reasons)

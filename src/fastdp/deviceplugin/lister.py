@@ -1,7 +1,7 @@
 """Keeps one ListAndWatch stream up to date."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 
 import grpc
@@ -58,9 +58,11 @@ class Lister:
                             self._count(snapshot.caused_at)
                     self._sent = listing
 
-    def _on_loss(self, key: str) -> None:
+    def _on_loss(self, keys: Iterable[str]) -> None:
         if self._sending.acquire(False):
-            listing = self._catalog.after_loss(self._sent or b"", key)
+            listing = self._sent or b""
+            for key in keys:
+                listing = self._catalog.after_loss(listing, key)
             self._loss = listing if self._send(listing) else None
 
     def _on_change(self, snapshot: Snapshot) -> None:

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -29,7 +30,17 @@ ENTRIES: int = lib.DEVSCAN_ENTRIES
 ATTRIBUTES: int = lib.DEVSCAN_ATTRIBUTES
 CONTENT: int = lib.DEVSCAN_CONTENT
 
-Alarm = Callable[[], object]
+_MAX_RUN = 32  # Deletions that are read at once.
+
+Losses = Mapping[str, str]
+"""Why each unit is lost, by its key."""
+
+
+class Alarms(NamedTuple):
+    """What the deletion of each name means, and whom to tell."""
+
+    lose: Callable[[Losses], object]
+    losses: Mapping[str, Losses]
 
 
 class CardNode(NamedTuple):
@@ -160,12 +171,14 @@ class Waiter:
         self._event = ffi.new("struct devscan_event *")
         self._name = self._event.name
         self._alarmed: Set[int] = frozenset()
-        self._alarms: dict[bytes, Alarm] = {}
+        self._losses: dict[bytes, Losses] = {}
+        self._read_ahead = deque[tuple[int, bytes]]()  # Deletions, each with its watch.
 
-    def set_alarms(self, watches: Set[int], alarms: Mapping[str, Alarm]) -> None:
-        """When one of these names leaves one of these watches, `wait` first calls its alarm."""
-        self._alarmed = watches
-        self._alarms = {os.fsencode(name): alarm for name, alarm in alarms.items()}
+    def set_alarms(self, watches: Set[int], alarms: Alarms) -> None:
+        """When one of their names leaves one of these watches, `wait` first reports the loss."""
+        self._alarmed, self._lose = watches, alarms.lose
+        self._run = ffi.new("struct devscan_event[]", _MAX_RUN)
+        self._losses = {os.fsencode(name): each for name, each in alarms.losses.items()}
 
     def watch(self, path: str, interest: int) -> int:
         return _check(lib.devscan_watch(self._waiter, os.fsencode(path), interest))
@@ -178,18 +191,32 @@ class Waiter:
 
     def wait(self, timeout: float) -> tuple[int, int, str] | None:
         """The next event's kind, watch and name, or None after `timeout` seconds."""
+        if self._read_ahead:
+            watch, name = self._read_ahead.popleft()
+            return DELETED, watch, os.fsdecode(name)
         milliseconds = -1 if timeout > 1e6 else math.ceil(timeout * 1000) if timeout > 0 else 0
         event = self._event
         result = lib.devscan_wait(self._waiter, milliseconds, event)
         if result > 0:
             kind, watch = event.kind, event.watch
-            alarm = kind == DELETED and self._alarms.get(ffi.string(self._name))
-            if alarm and watch in self._alarmed:
+            losses = kind == DELETED and self._losses.get(ffi.string(self._name))
+            if losses and watch in self._alarmed:
                 note_event()
-                alarm()
+                self._lose(losses)
+                self._lose_the_rest()
             return kind, watch, _text(self._name)
         _check(result)
         return None
+
+    def _lose_the_rest(self) -> None:
+        """GPUs fail in groups, so the deletions that directly follow are reported as one loss."""
+        events, losses = self._run, dict[str, str]()
+        for event in events[0 : lib.devscan_deletions(self._waiter, events, _MAX_RUN)]:
+            watch, name = event.watch, ffi.string(event.name)
+            self._read_ahead.append((watch, name))
+            if watch in self._alarmed and name in self._losses:
+                losses = {**self._losses[name], **losses}
+        self._lose(losses)
 
     def detail(self) -> str:
         """The detail of the last uevent: for a wedge, the ways to recover."""

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
 from time import monotonic
 
+from fastdp.host.devscan import Alarms, Losses
 from fastdp.host.watch import POLL_PERIOD, Event, Watcher
 from fastdp.runtime.latency import note_event
 from fastdp.runtime.logs import WarnOnce
@@ -58,13 +58,12 @@ class EventLoop(ABC):
             note_event()
             self.handle(*event)
 
-    def _lose_on_delete(self, lose: Callable[[str, str], object], keys: Mapping[str, str]) -> None:
+    def _lose_on_delete(self, lose: Callable[[Losses], object], keys: Mapping[str, str]) -> None:
         """`keys` has the key of each node's unit, by the node's name."""
         if keys != self._alarmed:
             self._alarmed = keys
-            self._watcher.set_alarms(
-                {name: partial(lose, key, f"{name} was removed") for name, key in keys.items()}
-            )
+            losses = {name: {key: f"{name} was removed"} for name, key in keys.items()}
+            self._watcher.set_alarms(Alarms(lose, losses))
 
     def _wait(self) -> Event | None:
         return self._watcher.wait(self._report_at - monotonic())

@@ -4,7 +4,7 @@ import errno
 import logging
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from time import monotonic
 
 from fastdp.host import devscan
@@ -39,7 +39,7 @@ class Watcher:
         # For each watched directory: the names in it that are on the way to a target.
         self._steps: dict[int, set[str]] = {}
         self._poll_at = math.inf
-        self._alarms: Mapping[str, devscan.Alarm] = {}
+        self._alarms: devscan.Alarms | None = None
         if uevents and isinstance(self._waiter, devscan.Waiter):
             self.detail = self._waiter.detail
             try:
@@ -52,14 +52,14 @@ class Watcher:
         self._paths = [os.path.abspath(path) for path in paths]
         self._arm()
 
-    def set_alarms(self, alarms: Mapping[str, devscan.Alarm]) -> None:
-        """Before `wait` returns the deletion of one of these names, it calls the name's alarm.
+    def set_alarms(self, alarms: devscan.Alarms | None) -> None:
+        """Before `wait` returns the deletion of one of their names, it reports the loss.
 
         That is the quickest way to act, since each step is slow in a thread that has just woken.
-        A watcher in a group calls none.
+        A watcher in a group reports none.
         """
         self._alarms = alarms
-        if isinstance(self._waiter, devscan.Waiter):
+        if alarms and isinstance(self._waiter, devscan.Waiter):
             self._waiter.set_alarms(self._targets, alarms)
 
     def wait(self, timeout: float = math.inf) -> Event | None:

@@ -105,8 +105,8 @@ class Reporter(Protocol):
         the driver does not answer, so a unit that is left out may still exist.
         """
 
-    def lose(self, key: str, reason: str) -> None:
-        """Tells the kubelet of a vanished unit by the quickest route: no I/O and no placement."""
+    def lose(self, reasons: Mapping[str, str]) -> None:
+        """Tells the kubelet of vanished units, by key. It takes no I/O and no placement."""
 
     def amend(self, key: str, rule: Rule) -> None:
         """Changes a unit's faults, for an event such as a wedge."""

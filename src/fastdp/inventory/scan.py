@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fastdp.inventory.kind import Kind
@@ -26,11 +26,12 @@ class Scan(NamedTuple):
         """In Unix time."""
         return min((faults[0].since for faults in self.lost.values()), default=math.inf) + LINGER
 
-    def losing(self, key: str, reason: str) -> "Scan":
+    def losing(self, reasons: Mapping[str, str]) -> "Scan":
         """Only hardware stays listed when it is lost."""
         if not self.kind.is_hardware:
-            return self._replace(units=tuple(unit for unit in self.units if unit.key != key))
-        return self._replace(lost={key: (Fault(PRESENCE, reason, time.time()),), **self.lost})
+            return self._replace(units=tuple(u for u in self.units if u.key not in reasons))
+        lost = {key: (Fault(PRESENCE, why, time.time()),) for key, why in reasons.items()}
+        return self._replace(lost={**lost, **self.lost})
 
     def finding(self, units: Iterable[Unit], now: float) -> "Scan":
         """Takes every unit that exists. `now` is Unix time."""

@@ -1,12 +1,12 @@
 """The open streams to the kubelet, which hear of each snapshot before anything else does."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fastdp.inventory.snapshot import Snapshot
 
 _OnChange = Callable[[Snapshot], object]
-_OnLoss = Callable[[str], object]
+_OnLoss = Callable[[Iterable[str]], object]
 
 
 class Streams:
@@ -19,7 +19,7 @@ class Streams:
     def subscribed(
         self, plugin: str, on_change: _OnChange, on_loss: _OnLoss | None = None
     ) -> Iterator[None]:
-        """`on_loss` gets a lost unit's key, before the snapshot with that loss is worked out."""
+        """`on_loss` gets the lost units' keys, before the snapshot with that loss is worked out."""
         hooks = self._hooks.setdefault(plugin, {})
         hooks[on_change] = on_loss
         try:
@@ -27,10 +27,10 @@ class Streams:
         finally:
             del hooks[on_change]
 
-    def send_loss(self, plugin: str, key: str) -> None:
+    def send_loss(self, plugin: str, keys: Iterable[str]) -> None:
         for on_loss in list(self._hooks.get(plugin, {}).values()):
             if on_loss:
-                on_loss(key)
+                on_loss(keys)
 
     def send(self, snapshot: Snapshot) -> None:
         for hooks in list(self._hooks.values()):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import grpc
 
 from fastdp.api import rpc
+from fastdp.api.shortcuts import Receiver
 from fastdp.kubelet.spare import SpareSocket
 from fastdp.model import Error
 from fastdp.parsing.names import slug
@@ -128,7 +129,7 @@ class Sockets:
             # gRPC says only "failed to bind", and says it on stderr each time.
             with socket.socket(socket.AF_UNIX) as trial:
                 trial.bind(temporary)
-            server = rpc.server(self._pool, self._handlers)
+            server = rpc.server(Receiver(self._pool, self._pool.post), self._handlers)
             try:
                 server.add_insecure_port(rpc.target(temporary))
             except RuntimeError:
