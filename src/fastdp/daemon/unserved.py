@@ -24,7 +24,7 @@ def unserved(snapshot: Snapshot, host: Host) -> Iterator[Unserved]:
     skipped = [entry for entry in there if isinstance(entry, Skipped)]
     cards = (entry.unit.hardware for entry in skipped if entry.unit.hardware.is_gpu)
     gpus = {card.address: (card.vendor, card.driver) for card in cards if card.address}
-    gpus |= {each.address: (each.vendor, each.driver) for each in pci.gpus(host.sys) if each.is_gpu}
+    gpus |= {f.address: (f.vendor, f.driver) for f in pci.gpus(host.sys, but=served) if f.is_gpu}
     # Without NVML, nothing tells which of NVIDIA's GPUs a path leads to.
     has_nvidia_paths = any(name.startswith("/dev/nvidia") for name in served)
     is_unknown = has_nvidia_paths and all(kind.name != "nvidia" for kind, _ in placement.found)

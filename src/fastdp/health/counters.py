@@ -1,4 +1,4 @@
-"""What has happened to each resource, counted without prometheus_client, which is heavy."""
+"""What has happened to each resource."""
 
 import bisect
 import threading

@@ -3,7 +3,7 @@
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from fastdp.host.files import list_folder, read_attribute
@@ -43,10 +43,10 @@ def functions(sys: str) -> list[Function]:
     return [each for name in list_folder(folder) if (each := _function(sys, f"{folder}/{name}"))]
 
 
-def gpus(sys: str) -> Iterator[Function]:
+def gpus(sys: str, but: Container[str] = ()) -> Iterator[Function]:
     """Each GPU or accelerator, whether or not it has a card. Other devices cost one read each."""
     folder = f"{sys}/bus/pci/devices"
-    for device in (f"{folder}/{name}" for name in list_folder(folder)):
+    for device in (f"{folder}/{name}" for name in list_folder(folder) if name not in but):
         is_wanted = _is_accelerator(int(read_attribute(f"{device}/class", 32) or b"0", 0))
         if is_wanted and (function := _function(sys, device)):
             yield function

@@ -1,21 +1,16 @@
 """The view in Prometheus's format, made at each scrape so that no series outlives its pod."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
-
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CollectorRegistry, HistogramMetricFamily
-from prometheus_client.registry import Collector
+from collections.abc import Iterator
+from functools import lru_cache
 
 from fastdp import __version__
-from fastdp.health.counters import HEAL_BOUNDS, LATENCY_BOUNDS
+from fastdp.health.counters import HEAL_BOUNDS, LATENCY_BOUNDS, Key
 from fastdp.inventory.expected import counts as gpu_counts
+from fastdp.observe.exposition import Series, histogram, labels, write
 from fastdp.observe.view import Healing, Record, View
 from fastdp.runtime.losses import LOSSES
 from fastdp.settings import MEANS
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _FAMILIES = {
     "build_info": "Always 1, with the version as a label.",
@@ -80,168 +75,143 @@ _READINGS = {  # The metric of each field of Telemetry, and the label that tells
     "throttled": ("gpu_throttled", "reason"),
     "memory_errors": ("gpu_memory_errors_total", "type"),
 }
-_HEAL_TIMES = {
-    "move": "From a fault until the last of its pods has left the GPU.",
-    "repair": "From the start of a repair until the GPU is back in service.",
+_LATENCY = {
+    "event_to_send_seconds": "From our hearing of a change to its having been sent to the kubelet."
 }
+_HEAL_TIMES = {
+    "heal_move_seconds": "From a fault until the last of its pods has left the GPU.",
+    "heal_repair_seconds": "From the start of a repair until the GPU is back in service.",
+}
+_USUAL_MEANS = [each for each in MEANS if each != "mps"]  # Few nodes have MPS or MIG.
 
-_Sample = tuple[str, Record, float]
-
-
-class Metrics(Collector):
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
-
-    def render(self) -> str:
-        return generate_latest(self._registry).decode()
-
-    def collect(self) -> Iterable[Metric]:
-        families = {}
-        for name, text in _FAMILIES.items():
-            kind = "counter" if name.endswith("_total") else "gauge"
-            families[name] = Metric(f"fastdp_{name.removesuffix('_total')}", text, kind)
-        for name, labels, value in self._samples():
-            texts = {k: str(v or "").encode(errors="replace").decode() for k, v in labels.items()}
-            families[name].add_sample(f"fastdp_{name}", texts, value)
-        healing = self._view.healing
-        return [*families.values(), self._latency(), *(_heal_times(healing) if healing else ())]
-
-    def _samples(self) -> Iterator[_Sample]:
-        yield "build_info", {"version": __version__}, 1
-        yield "config_refused", {}, bool(self._view.refusal())
-        for name in ("log_lines_dropped_total", "uevent_overflows_total"):
-            yield name, {}, LOSSES[name]
-        snapshot, counts = self._view.snapshot(), self._view.counters.read()
-        for reason, count in Counter(each.reason for each in self._view.notices.current()).items():
-            yield "notices", {"reason": reason}, count
-        for gpu in self._view.unserved(snapshot):
-            yield "gpu_unserved", gpu._asdict(), 1
-        for resource, found, expected in gpu_counts(snapshot):
-            yield "gpus_found", {"resource": resource}, found
-            yield "gpus_expected", {"resource": resource}, expected
-        for record in self._view.meters.report(snapshot) if self._view.meters else ():
-            yield from _gpu_samples(record)
-        plugins = snapshot.placement.plugins.items()
-        deaf = {r.name for name, rs in plugins if not self._view.is_listening(name) for r in rs}
-        for name in snapshot.placement.by_resource:
-            labels = {"resource": name}
-            yield "kubelet_listening", labels, name not in deaf
-            yield "registrations_total", labels, counts[name, "registration"]
-            yield "allocations_total", labels, counts[name, "allocation"]
-            for cause in ("unknown", "unhealthy", "withheld", "other"):
-                yield "refusals_total", {**labels, "reason": cause}, counts[name, "refusal", cause]
-        devices, changes = self._view.devices(snapshot), self._view.changes
-        for device in devices:
-            resource, name, address = device["resource"], device["name"], device["address"]
-            labels = {"resource": resource, "device": name, "address": address}
-            yield from _device_samples(device, labels)
-            for state in ("healthy", "unhealthy"):
-                count = counts[resource, "transition", name, state]
-                yield "health_transitions_total", {**labels, "to": state}, count
-            for of in ("compute", "memory") if self._view.enforcement else ():
-                count = counts[resource, "eviction", name, of]
-                yield "evictions_total", {**labels, "of": of}, count
-            for check, since in changes.last_faults.get((resource, name, address), {}).items():
-                yield "device_last_fault_timestamp_seconds", {**labels, "check": check}, since
-        missing = self._view.roster.missing(snapshot)
-        for resource, name, address in {(gpu.resource, gpu.name, gpu.address) for gpu in missing}:
-            yield "device_missing", {"resource": resource, "device": name, "address": address}, 1
-        for use in self._view.usage(devices):
-            yield from _usage_samples(use)
-        if self._view.healing:
-            yield from _heal_samples(self._view.healing)
-
-    def _latency(self) -> Metric:
-        family = HistogramMetricFamily(
-            "fastdp_event_to_send_seconds",
-            "From our hearing of a change to its having been sent to the kubelet.",
-            labels=["resource"],
-        )
-        counts, bounds = self._view.counters.read(), [*map(str, LATENCY_BOUNDS), "+Inf"]
-        for name in self._view.snapshot().placement.by_resource:
-            totals = accumulate(counts[name, "sent", index] for index in range(len(bounds)))
-            buckets = list(zip(bounds, totals, strict=True))
-            family.add_metric([name], buckets, counts[name, "nanoseconds"] / 1e9)
-        return family
+_word = lru_cache(256)(labels)  # For the few values that nearly every device repeats.
 
 
-def _device_samples(device: Record, labels: Record) -> Iterator[_Sample]:
-    yield "device_healthy", labels, device["healthy"]
-    yield "device_withheld", labels, bool(device["withheld"])
+def render(view: View) -> str:
+    return write(_FAMILIES, _LATENCY | (_HEAL_TIMES if view.healing else {}), _series(view))
+
+
+def _series(view: View) -> Iterator[Series]:
+    yield "build_info", labels(version=__version__), 1
+    yield "config_refused", "", bool(view.refusal())
+    for name in ("log_lines_dropped_total", "uevent_overflows_total"):
+        yield name, "", LOSSES[name]
+    snapshot, counts = view.snapshot(), view.counters.read()
+    for reason, count in Counter(each.reason for each in view.notices.current()).items():
+        yield "notices", labels(reason=reason), count
+    for gpu in view.unserved(snapshot):
+        yield "gpu_unserved", labels(**gpu._asdict()), 1
+    for resource, found, expected in gpu_counts(snapshot):
+        yield "gpus_found", labels(resource=resource), found
+        yield "gpus_expected", labels(resource=resource), expected
+    for record in view.meters.report(snapshot) if view.meters else ():
+        yield from _of_gpu(record)
+    plugins = snapshot.placement.plugins.items()
+    deaf = {r.name for name, rs in plugins if not view.is_listening(name) for r in rs}
+    for name in snapshot.placement.by_resource:
+        yield "kubelet_listening", labels(resource=name), name not in deaf
+        yield from _of_resource(name, counts)
+    devices, last_faults = view.devices(snapshot), view.changes.last_faults
+    for device in devices:
+        resource, name, address = device["resource"], device["name"], device["address"]
+        its = labels(resource=resource, device=name, address=address)
+        yield from _of_device(device, its)
+        for state in ("healthy", "unhealthy"):
+            count = counts.get((resource, "transition", name, state), 0)
+            yield "health_transitions_total", its + _word(to=state), count
+        for of in ("compute", "memory") if view.enforcement else ():
+            yield "evictions_total", its + _word(of=of), counts[resource, "eviction", name, of]
+        for check, since in last_faults.get((resource, name, address), {}).items():
+            yield "device_last_fault_timestamp_seconds", its + labels(check=check), since
+    missing = view.roster.missing(snapshot)
+    for resource, name, address in {(gpu.resource, gpu.name, gpu.address) for gpu in missing}:
+        yield "device_missing", labels(resource=resource, device=name, address=address), 1
+    for use in view.usage(devices):
+        yield from _of_use(use)
+    if view.healing:
+        yield from _of_healing(view.healing)
+
+
+def _of_resource(name: str, counts: Counter[Key]) -> Iterator[Series]:
+    its = labels(resource=name)
+    yield "registrations_total", its, counts[name, "registration"]
+    yield "allocations_total", its, counts[name, "allocation"]
+    for cause in ("unknown", "unhealthy", "withheld", "other"):
+        yield "refusals_total", its + _word(reason=cause), counts[name, "refusal", cause]
+    sent = (counts[name, "sent", index] for index in range(len(LATENCY_BOUNDS) + 1))
+    seconds = counts[name, "nanoseconds"] / 1e9
+    yield from histogram("event_to_send_seconds", its, LATENCY_BOUNDS, sent, seconds)
+
+
+def _of_device(device: Record, its: str) -> Iterator[Series]:
+    yield "device_healthy", its, device["healthy"]
+    yield "device_withheld", its, bool(device["withheld"])
     # Two cordons may reach a device with the same reason, and a series must not repeat.
-    faults = dict.fromkeys((each["check"], each["reason"]) for each in device["faults"])
-    for check, reason in faults:
-        yield "device_fault", {**labels, "check": check, "reason": reason}, 1
-    yield "device_shares", labels, device["shares"]
+    for fault in {labels(check=f["check"], reason=f["reason"]): 1 for f in device["faults"]}:
+        yield "device_fault", its + fault, 1
+    yield "device_shares", its, device["shares"]
     if device["shares_in_use"] is not None:
-        yield "device_shares_in_use", labels, device["shares_in_use"]
-    for name, key in ("claim_share_ratio", "share"), ("claim_memory_bytes", "memory_bytes"):
-        totals: defaultdict[tuple[str, str], float] = defaultdict(float)
-        for claim in device["claims"]:  # One claim may have two shares of a device.
-            totals[claim["namespace"], claim["claim"]] += claim[key] or 0
-        for (namespace, claim), total in totals.items():
-            yield name, {**labels, "namespace": namespace, "claim": claim}, total
+        yield "device_shares_in_use", its, device["shares_in_use"]
+    claims = defaultdict(list)
+    for each in device["claims"]:  # One claim may have two shares of a device.
+        claims[its + labels(namespace=each["namespace"], claim=each["claim"])].append(each)
+    for claim, own in claims.items():
+        yield "claim_share_ratio", claim, sum([each["share"] for each in own])
+        yield "claim_memory_bytes", claim, sum([each["memory_bytes"] or 0 for each in own])
     for pod in device["pods"]:
-        yield "container_share_ratio", labels | _who(pod), pod["share"]
+        holder, enforced = its + _who(pod), pod["enforced_by"]
+        yield "container_share_ratio", holder, pod["share"]
         if pod["memory_limit_bytes"] is not None:
-            yield "container_memory_limit_bytes", labels | _who(pod), pod["memory_limit_bytes"]
-        # Most nodes have no use for a series about MPS or MIG.
-        for means in dict.fromkeys([*(m for m in MEANS if m != "mps"), *pod["enforced_by"]]):
-            is_enforced = means in pod["enforced_by"]
-            yield "container_share_enforced", {**labels, **_who(pod), "by": means}, is_enforced
+            yield "container_memory_limit_bytes", holder, pod["memory_limit_bytes"]
+        for means in dict.fromkeys([*_USUAL_MEANS, *enforced]):
+            yield "container_share_enforced", holder + _word(by=means), means in enforced
 
 
-def _gpu_samples(gpu: Record) -> Iterator[_Sample]:
-    labels = {"device": gpu["name"], "address": gpu["address"]}
-    yield "gpu_info", labels | {key: gpu[key] for key in ("vendor", "model", "uuid", "index")}, 1
+def _of_gpu(gpu: Record) -> Iterator[Series]:
+    its = labels(device=gpu["name"], address=gpu["address"])
+    yield "gpu_info", its + labels(**{k: gpu[k] for k in ("vendor", "model", "uuid", "index")}), 1
     for field, (name, label) in _READINGS.items():
         if label:
-            yield from ((name, {**labels, label: key}, value) for key, value in gpu[field].items())
+            yield from ((name, its + labels(**{label: k}), v) for k, v in gpu[field].items())
         elif gpu[field] is not None:
-            yield name, labels, gpu[field]
+            yield name, its, gpu[field]
     for holder in gpu["pods"]:
-        yield "gpu_holder", labels | _who(holder), 1
+        yield "gpu_holder", its + _who(holder), 1
     # Each count starts at 0, since Prometheus's `increase` misses a series' first value.
-    wasted = {(each["namespace"], each["pod"]): 0 for each in gpu["pods"]}
+    wasted = {labels(namespace=each["namespace"], pod=each["pod"]): 0 for each in gpu["pods"]}
     for each in gpu["idle"]:
-        namespace, pod = each["namespace"], each["pod"]
-        wasted[namespace, pod] = each["wasted_seconds"]
-        yield "gpu_idle_seconds", {**labels, "namespace": namespace, "pod": pod}, each["seconds"]
-    for (namespace, pod), seconds in wasted.items() if gpu["measured"] else ():
-        yield "gpu_wasted_seconds_total", {**labels, "namespace": namespace, "pod": pod}, seconds
+        pod = labels(namespace=each["namespace"], pod=each["pod"])
+        wasted[pod] = each["wasted_seconds"]
+        yield "gpu_idle_seconds", its + pod, each["seconds"]
+    for pod, seconds in wasted.items() if gpu["measured"] else ():
+        yield "gpu_wasted_seconds_total", its + pod, seconds
 
 
-def _usage_samples(use: Record) -> Iterator[_Sample]:
-    labels = {"device": use["device"], "address": use["address"], **_who(use)}
+def _of_use(use: Record) -> Iterator[Series]:
+    its = labels(device=use["device"], address=use["address"]) + _who(use)
     for engine, busy in use["engines"].items():
-        yield "container_engine_busy_ratio", {**labels, "engine": engine}, busy
+        yield "container_engine_busy_ratio", its + _word(engine=engine), busy
     for region, size in use["memory_bytes"].items():
-        yield "container_memory_bytes", {**labels, "region": region}, size
+        yield "container_memory_bytes", its + _word(region=region), size
     for kind in ("compute", "memory") if use["share"] is not None else ():
-        yield "container_over_share", {**labels, "of": kind}, kind in use["over_share"]
+        yield "container_over_share", its + _word(of=kind), kind in use["over_share"]
 
 
-def _heal_samples(healing: Healing) -> Iterator[_Sample]:
+def _of_healing(healing: Healing) -> Iterator[Series]:
     report, counts = healing.report(), healing.counts()
     for gpu in (each for each in report["devices"] if each["state"] != "in service"):
-        labels = {"resource": gpu["resource"], "device": gpu["name"], "address": gpu["address"]}
-        yield "heal_state", {**labels, "state": gpu["state"]}, 1
+        its = labels(resource=gpu["resource"], device=gpu["name"], address=gpu["address"])
+        yield "heal_state", its + labels(state=gpu["state"]), 1
     for brake in ("node", "fleet"):
-        yield "heal_brake_pulled", {"brake": brake}, brake in report["brakes"]
-    yield "heal_evictions_total", {}, counts.get(("evictions",), 0)
+        yield "heal_brake_pulled", labels(brake=brake), brake in report["brakes"]
+    yield "heal_evictions_total", "", counts.get(("evictions",), 0)
     for result in ("passed", "failed"):
-        yield "heal_repairs_total", {"result": result}, counts.get(("repairs", result), 0)
+        yield "heal_repairs_total", labels(result=result), counts.get(("repairs", result), 0)
+    for name in ("move", "repair"):
+        took = (counts.get((name, index), 0) for index in range(len(HEAL_BOUNDS) + 1))
+        seconds = counts.get((name, "ms"), 0) / 1e3
+        yield from histogram(f"heal_{name}_seconds", "", HEAL_BOUNDS, took, seconds)
 
 
-def _heal_times(healing: Healing) -> Iterator[Metric]:
-    counts, bounds = healing.counts(), [*map(str, map(float, HEAL_BOUNDS)), "+Inf"]
-    for name, text in _HEAL_TIMES.items():
-        totals = accumulate(counts.get((name, index), 0) for index in range(len(bounds)))
-        buckets, seconds = list(zip(bounds, totals, strict=True)), counts.get((name, "ms"), 0) / 1e3
-        yield HistogramMetricFamily(f"fastdp_heal_{name}_seconds", text, buckets, seconds)
-
-
-def _who(record: Record) -> Record:
-    return {key: record[key] for key in ("namespace", "pod", "container")}
+def _who(record: Record) -> str:
+    return labels(namespace=record["namespace"], pod=record["pod"], container=record["container"])

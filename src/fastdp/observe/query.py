@@ -2,15 +2,14 @@
 
 import json
 
-from fastdp.observe import graph, metrics
+from fastdp.observe import exposition, graph, metrics
 from fastdp.observe.http import Reply, Routes
 from fastdp.observe.view import Record, View
 
 
 def routes(view: View) -> Routes:
-    scrape = metrics.Metrics(view)
     return {
-        "/metrics": lambda: Reply(scrape.render(), content_type=metrics.CONTENT_TYPE),
+        "/metrics": lambda: Reply(metrics.render(view), content_type=exposition.CONTENT_TYPE),
         "/devices": lambda: _json(view.state()),
         "/usage": lambda: _json(view.uses_of(view.devices(view.snapshot()))),
         "/graph": lambda: Reply(graph.draw(view.devices(view.snapshot()))),

@@ -1,6 +1,7 @@
 """The daemon's state as plain records: what /devices and /usage return, and metrics are made of."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fastdp.allocations import shares
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from fastdp.observe.telemetry import Meters
 
 Record = dict[str, Any]
+_container = itemgetter(*Container._fields)
 
 
 class Healing(Protocol):
@@ -139,31 +141,31 @@ class View(NamedTuple):
         }
 
     def _usage(self, use: Use, device: Record | None, knows_pods: bool) -> Record:
-        who = use.container._asdict()
-        share, over, own = None, [], []
+        who, name = use.container, device["name"] if device else use.address
+        share, over, own = None, [], None
         if device and knows_pods:
-            own = [pod for pod in device["pods"] if who.items() <= pod.items()]
-            share = sum(pod["share"] for pod in own)
+            own = next((pod for pod in device["pods"] if _container(pod) == who), None)
+            share = own["share"] if own else 0
             if device["claims"] and not share:  # Older kubelets do not say who has which claim.
                 share = None
+        limit, enforced = own and own["memory_limit_bytes"], own or self._enforced(who, name, ())
         if device and share is not None:
             if max(use.engines.values(), default=0) > share + TOLERANCE:
                 over.append("compute")
-            allowed = sum(pod["memory_limit_bytes"] or 0 for pod in own)
-            if device["vram_bytes"] and (shares.vram_in(use.memory) or 0) > allowed:
+            if device["vram_bytes"] and (shares.vram_in(use.memory) or 0) > (limit or 0):
                 over.append("memory")
         return {
-            **who,
-            "device": device and device["name"],
+            **_names(who),
+            "device": device and name,
             "address": use.address,
-            "engines": {name: round(busy, 4) for name, busy in use.engines.items()},
+            "engines": {engine: round(busy, 4) for engine, busy in use.engines.items()},
             "memory_bytes": use.memory,
-            "claims": [claim for pod in own for claim in pod.get("claims", ())],
+            "claims": own.get("claims", []) if own else [],
             "share": share,
             "over_share": over,
-            "memory_limit_bytes": own[0]["memory_limit_bytes"] if own else None,
-            **self._enforced(use.container, device["name"] if device else use.address, ()),
-            **{key: pod[key] for pod in own for key in ("enforced_by", "enforcement_notes")},
+            "memory_limit_bytes": limit,
+            "enforced_by": enforced["enforced_by"],
+            "enforcement_notes": enforced["enforcement_notes"],
         }
 
     def _pod(
@@ -175,7 +177,7 @@ class View(NamedTuple):
         naming: str | None,
     ) -> Record:
         record: Record = {
-            **container._asdict(),
+            **_names(container),
             "held_as": own[0].terms.plugin,
             "on_earlier_terms": any(each.terms.naming != naming for each in own),
             "share": round(shares.part_of(own), 9),
@@ -193,6 +195,10 @@ class View(NamedTuple):
         status = self.enforcement.status(tenant) if self.enforcement else Status()
         by, notes = in_hardware(own, self.snapshot().placement)
         return {"enforced_by": by + status.by, "enforcement_notes": notes + status.notes}
+
+
+def _names(who: Container) -> Record:
+    return {"namespace": who.namespace, "pod": who.pod, "container": who.container}
 
 
 def _cut_away(item: Item, snapshot: Snapshot) -> float:
