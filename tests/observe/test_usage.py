@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fastdp.host import Host
+from fastdp.host import Host, rota
 from fastdp.host.devscan import Tree
 from fastdp.kinds.drm import fdinfo
 from fastdp.kinds.drm.usage import Meter
@@ -60,11 +60,6 @@ def sample(node):
     return lambda: sampler.sample() or {use.container.pod: use for use in sampler.uses}
 
 
-@pytest.fixture(autouse=True)
-def real_proc(monkeypatch):
-    monkeypatch.setattr("psutil.PROCFS_PATH", "/proc")  # a Sampler moves it
-
-
 @pytest.mark.parametrize(
     "cgroup",
     [
@@ -93,6 +88,51 @@ def test_each_client_counts_once(node, sample):
         uses = sample()
     assert uses["a"][2:4] == ({"rcs": 0.5}, {"vram0": 16 << 20})
     assert uses["b"][2:4] == ({"rcs": 0.25}, {"vram0": 8 << 20})
+
+
+@pytest.fixture
+def crowd(node):
+    """So many processes that each is searched only in its turn."""
+    proc = Proc(node)
+    for pid in range(1, 2 * rota.AT_ONCE + 2):
+        proc.spawn(pid, f"pod{pid}")
+    return proc
+
+
+def test_in_a_crowd_a_gpu_that_is_opened_later_is_found_in_its_turn(crowd, sample):
+    assert not sample()
+    for pid in (pids := range(1, 2 * rota.AT_ONCE + 2)):
+        crowd.open(pid, 5, RENDER, xe_info(pid, 0, 0))
+    assert [len(sample()) for _ in range(3)] == [rota.AT_ONCE, 2 * rota.AT_ONCE, len(pids)]
+
+
+def test_in_a_crowd_a_reused_pid_or_descriptor_is_seen_at_once(node, crowd, sample):
+    for pid in (pids := range(1, 2 * rota.AT_ONCE + 2)):
+        crowd.open(pid, 5, RENDER, xe_info(pid, 0, 0))
+    assert len(sample()) == len(pids)
+    for pid in pids:
+        (node.tree.root / f"proc/{pid}").rename(node.tree.root / f"ended{pid}")
+        crowd.spawn(pid, f"new{pid}")
+        crowd.open(pid, 6, RENDER, xe_info(1000 + pid, 0, 0))
+    assert sample().keys() == {f"new{pid}" for pid in pids}
+    for pid in pids:
+        (node.tree.root / f"proc/{pid}/fd/6").unlink()
+        (node.tree.root / f"proc/{pid}/fd/6").symlink_to("/dev/null")
+    assert not sample()
+
+
+def test_for_eviction_every_process_is_searched_in_every_sample(node, crowd):
+    node.tree.plug()
+    host, samples = Host(str(node.tree.root)), []
+    meter = Meter(host, Tree(host.sys, host.dev).scan, is_thorough=True)
+    (sampler := Sampler(host, meter.read, samples.append)).sample()
+    for pid in (pids := range(1, 2 * rota.AT_ONCE + 2)):
+        if pid % 2:
+            crowd.spawn(pid, f"moved{pid}")
+        crowd.open(pid, 5, RENDER, xe_info(pid, 0, 0))
+    sampler.sample()
+    wanted = {f"moved{pid}" if pid % 2 else f"pod{pid}" for pid in pids}
+    assert {use.container.pod for use in samples[-1].uses} == wanted
 
 
 def test_a_sleeping_gpu_is_not_woken(node, sample):

@@ -1,16 +1,17 @@
 """DRM's usage statistics, from /proc/PID/fdinfo. Pure functions."""
 
 import re
+from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
-_LINE = re.compile(r"^drm-([\w-]+):\s*(\S+)[ \t]*(\w*)", re.MULTILINE)
+_LINE = re.compile(r"\ndrm-(\S+):\s*(\S+)[ \t]*(\S*)")
+_KEY = re.compile(r"(engine-capacity|engine|total-cycles|cycles|total|memory|resident|shared)-(.+)")
 _UNITS = {"KiB": 1 << 10, "MiB": 1 << 20}
 
 
-class Counter(NamedTuple):
-    busy: int
-    elapsed: int  # in the same unit
-    capacity: int  # how many engines of this kind there are
+Counter = tuple[int, int, int]
+"""The time that was busy, the time that has passed, and how many engines of the kind there are."""
 
 
 class Client(NamedTuple):
@@ -24,35 +25,38 @@ class Client(NamedTuple):
 
 
 def parse(text: str, now_ns: int) -> Client | None:
-    fields = {key: (value, unit) for key, value, unit in _LINE.findall(text)}
-    if "client-id" not in fields:
+    groups: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    others = {}
+    for key, value, unit in _LINE.findall(f"\n{text}"):
+        group, name = _split(key)
+        if not group:
+            others[key] = value
+        elif value.isdecimal():
+            groups[group][name] = int(value) * _UNITS.get(unit, 1)
+    if "client-id" not in others:
         return None
-
-    def group(prefix: str, *, but: str = "\0") -> dict[str, int]:
-        return {
-            key.removeprefix(prefix): int(value) * _UNITS.get(unit, 1)
-            for key, (value, unit) in fields.items()
-            if key.startswith(prefix) and not key.startswith(but) and value.isdecimal()
-        }
-
-    capacities, totals = group("engine-capacity-"), group("total-cycles-")
+    capacities, totals, engines = groups["engine-capacity"], groups["total-cycles"], {}
     # i915 and amdgpu count nanoseconds. xe counts cycles, against a clock of its own.
-    counts = {name: (ns, now_ns) for name, ns in group("engine-", but="engine-capacity-").items()}
-    counts |= {name: (n, totals[name]) for name, n in group("cycles-").items() if name in totals}
-    return Client(
-        fields["client-id"][0],
-        fields.get("pdev", (None,))[0],
-        {name: Counter(*count, capacities.get(name) or 1) for name, count in counts.items()},
-        group("total-", but="total-cycles-") | group("memory-") | group("resident-"),
-        group("shared-"),
-    )
+    for name, busy in groups["engine"].items():
+        engines[name] = busy, now_ns, capacities.get(name) or 1
+    for name, busy in groups["cycles"].items():
+        if name in totals:
+            engines[name] = busy, totals[name], capacities.get(name) or 1
+    memory = groups["total"] | groups["memory"] | groups["resident"]
+    return Client(others["client-id"], others.get("pdev"), engines, memory, groups["shared"])
+
+
+@lru_cache(1024)  # Every file of a driver has the same keys.
+def _split(key: str) -> tuple[str, str]:
+    """What it measures, and of which engine or region."""
+    return (found[1], found[2]) if (found := _KEY.fullmatch(key)) else ("", "")
 
 
 def busy_shares(before: Client | None, after: Client) -> dict[str, float]:
     """Of each kind of engine, between two samples."""
     shares = dict.fromkeys(after.engines, 0.0)
-    for name, new in after.engines.items():
-        old = before.engines.get(name) if before else None
-        if old and new.elapsed > old.elapsed:
-            shares[name] = max(0, new.busy - old.busy) / (new.elapsed - old.elapsed) / new.capacity
+    for name, (was_busy, had_elapsed, _) in before.engines.items() if before else ():
+        busy, elapsed, capacity = after.engines.get(name, (0, 0, 1))
+        if elapsed > had_elapsed and busy > was_busy:
+            shares[name] = (busy - was_busy) / (elapsed - had_elapsed) / capacity
     return shares

@@ -194,4 +194,7 @@ class Drm(
     def _meter(self) -> "Meter":
         from fastdp.kinds.drm.usage import Meter
 
-        return Meter(self._host, lambda: self._scanner.cards if self._scanner else ())
+        evicts = "evict" in self.config.enforce.means
+        return Meter(
+            self._host, lambda: self._scanner.cards if self._scanner else (), is_thorough=evicts
+        )
