@@ -11,7 +11,7 @@ ffi.cdef("\n".join(line for line in header.splitlines() if not line.startswith("
 ffi.set_source(
     "fastdp._devscan",
     '#include "devscan.h"',
-    sources=["csrc/devscan.c", "csrc/parse.c"],
+    sources=["csrc/devscan.c", "csrc/memory.c", "csrc/parse.c"],
     depends=["csrc/devscan.h", "csrc/parse.h"],
     include_dirs=["csrc"],
     extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra"],

@@ -85,4 +85,9 @@ int devscan_listen(struct devscan_waiter *waiter);
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event);
 void devscan_wake(struct devscan_waiter *waiter);
 
+/* ---- Memory ---- */
+
+/* From now on, each freed block of at least this size goes back to the kernel. */
+void devscan_return_blocks(int bytes);
+
 #endif

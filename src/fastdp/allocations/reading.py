@@ -26,7 +26,8 @@ class Reading(NamedTuple):
     holders: Sequence[Holder] = ()  # Under the device plugin API.
     claim_users: Mapping[DraDevice, Sequence[Container]] = {}
     unrecorded: Set[DraDevice] = frozenset()  # Those that had no claim record at the time.
-    lists: Mapping[str, Sequence[str]] | None = None  # The kubelet's healthy IDs, by resource.
+    lists: Mapping[str, str] | None = None
+    """The kubelet's healthy IDs, by resource. As lines of one text they take a fifth the memory."""
     checkpoint_problem: str | None = None  # With one, the reading may lack holders.
     pods_problem: str | None = "it has not been asked yet"  # With one, it may have ended pods.
     peers: Peers = Peers()
@@ -53,7 +54,8 @@ def holders_of(reading: Reading, claims: Claims) -> Iterator[Holder]:
     recorded = set()
     for holder in claims.holders:
         recorded.add(device := dra_device(holder))
-        yield holder._replace(containers=tuple(reading.claim_users.get(device, ())))
+        users = tuple(reading.claim_users.get(device, ()))
+        yield holder._replace(containers=users) if users else holder
     # Another driver prepared these, or their records are damaged. Each may hold a whole device.
     for device in sorted(reading.unrecorded - recorded):
         namespace, claim, driver, name = device

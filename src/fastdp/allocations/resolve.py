@@ -57,6 +57,9 @@ class Resolver:
         granted = {(each.terms.plugin, one): each.terms for each in grants for one in each.ids}
         for holder in holders:
             found = by_holder[holder.key]
+            if len(found) == 1 and self._is_settled(found[0], holder):
+                yield found[0]
+                continue
             if rest := set(holder.ids).difference(*(each.ids for each in found)):
                 found = [*found, *self._first_seen(holder, rest, granted)]
             for each in found:
@@ -71,8 +74,17 @@ class Resolver:
 
     def terms_of_list(self, resource: str) -> list[Terms]:
         """What the kubelet's list of a resource stands for, whoever sent it."""
+        if self._is_our_list(resource):  # As after most restarts.
+            return [item.terms for item in self._placement.of_plugin(resource)]
         listed = self._listed(resource).items()
         return [self._terms(Holder("", resource, ()), self._entry(key), ids) for key, ids in listed]
+
+    def _is_settled(self, known: Allocation, holder: Holder) -> bool:
+        """Whether a claim's allocation would come out the same, as nearly all do in each plan."""
+        is_same = known.holder == holder and known.ids == holder.ids and known.is_ours
+        terms = known.terms
+        is_plain = terms.is_dra and not known.origin and holder.key not in self._resized
+        return is_same and is_plain and follow(terms, self._placement) is terms
 
     def _is_open_to(self, terms: Terms) -> bool:
         """Whether any pod of the resource could be given that device now."""
@@ -117,10 +129,10 @@ class Resolver:
             names = (entry.terms.plugin, entry.resource.name) if isinstance(entry, Item) else ()
             return holder.plugin in names
 
-        by_stem, rest, found = defaultdict(set), set(ids), dict[str, Set[str]]()
+        by_stem, rest, found = defaultdict(list), set(ids), dict[str, Set[str]]()
         for each in ids:
-            by_stem[each].add(each)
-            by_stem[_SHARE_NUMBER.sub("", each)].add(each)
+            if (stem := _SHARE_NUMBER.sub("", each)) != each:
+                by_stem[stem].append(each)
         for entry in sorted(self._placement.entries, key=is_its, reverse=True):
             unit, is_hardware = entry.unit, entry.kind.is_hardware
             names = [unit.key, unit.address, unit.hardware.dra_name] if is_hardware else []
@@ -128,7 +140,7 @@ class Resolver:
             is_meant = is_its(entry) or not holder.mentions.isdisjoint(unit.nodes)
             if is_meant or (is_hardware and (unit.name in holder.mentions or not holder.key)):
                 names.append(unit.name)
-            own = set[str]().union(*(by_stem.get(name, ()) for name in names if name))
+            own = {each for name in names if name for each in (name, *by_stem.get(name, ()))}
             if is_meant and isinstance(entry, Item):
                 own.update(rest.intersection(entry.ids), rest.intersection(entry.device.ids))
             if own := own & rest:
@@ -160,8 +172,16 @@ class Resolver:
         return ids
 
     def _find_listed(self, resource: str) -> dict[str, frozenset[str]]:
-        found = self._by_ids(Holder("", resource, ()), set((self._lists or {}).get(resource, ())))
+        ids = set((self._lists or {}).get(resource, "").splitlines())
+        found = self._by_ids(Holder("", resource, ()), ids)
         return {key: frozenset(ids) for key, ids in found.items()}
+
+    def _is_our_list(self, resource: str) -> bool:
+        """Whether the kubelet lists just what we offer. It copies none of the many IDs."""
+        if not (text := (self._lists or {}).get(resource)):
+            return False
+        offered, lines = self._placement.by_id(resource), (m[0] for m in re.finditer(".+", text))
+        return text.count("\n") + 1 == len(offered) == sum(each in offered for each in lines)
 
     def _terms(self, holder: Holder, entry: Entry, ids: Set[str]) -> Terms:
         unit, plugin = entry.unit, holder.plugin

@@ -6,13 +6,14 @@ A kubelet gives a name to whichever plugin registered it last, and tells the ear
 import errno
 import logging
 import os
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import NamedTuple
 
 from fastdp.allocations.state import NodeState
 from fastdp.health.notices import Notice
 from fastdp.kubelet.endpoint import Endpoint
+from fastdp.kubelet.podresources import digest
 from fastdp.kubelet.sockets import try_connect
 
 log = logging.getLogger(__name__)
@@ -30,22 +31,22 @@ class _Tally(NamedTuple):
 
 class Audit:
     def __init__(
-        self, name: str, endpoint: Endpoint, healthy: Callable[[], Set[str]], state: NodeState
+        self, name: str, endpoint: Endpoint, healthy: Callable[[], Iterable[str]], state: NodeState
     ) -> None:
         self._name, self._endpoint, self._healthy, self._state = name, endpoint, healthy, state
         self._mismatch: tuple[object, float] | None = None  # What differed, and since when.
         self._unverified = False  # Another plugin went while there was no telling what that did.
         self._alone: _Tally | None = None  # As it was before another plugin came.
 
-    def check(self, allocatable: Mapping[str, Set[str]] | None, patience: float) -> float | None:
-        """Takes the kubelet's healthy IDs, if it says. Returns the seconds until it wants more.
+    def check(self, allocatable: Mapping[str, int] | None, patience: float) -> float | None:
+        """Takes digests of the kubelet's healthy IDs. Returns the seconds until it wants more.
 
         A difference must last for `patience` seconds, since our list may be on its way.
         """
         if not self._endpoint.should_have_devices:
             self._mismatch, self._unverified, self._alone = None, False, None
             return None
-        ours, gone = self._healthy(), {*filter(_is_dead, self._endpoint.strangers.copy())}
+        ours, gone = digest(self._healthy()), {*filter(_is_dead, self._endpoint.strangers.copy())}
         self._endpoint.strangers.difference_update(gone)
         self._unverified |= bool(gone) and not (ours and allocatable is not None)
         if self._unverified and ours:
@@ -56,7 +57,7 @@ class Audit:
         is_wanted = self._name in self._state.snapshot().placement.plugins
         if is_wanted and self._was_bypassed():
             self._doubt("the kubelet gives out our IDs through another plugin", _CONTESTED)
-        theirs = ours if allocatable is None else allocatable.get(self._name, set())
+        theirs = ours if allocatable is None else allocatable.get(self._name, 0)
         if theirs == ours or (theirs and not is_wanted):
             self._mismatch = None
             return None

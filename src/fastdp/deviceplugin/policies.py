@@ -40,11 +40,16 @@ def choose(
         # The default policy makes up for whatever the user's function leaves open.
         chosen = _ask(policy, owners, available, chosen, size)
         policy = "none"
-    candidates = set(available).difference(chosen)
+    # A set of the available IDs would keep a copy of each, and there may be 160,000.
+    taken, unknown = dict(owners), set()
+    for each in available:
+        if taken.pop(each, None) is None and each not in owners:
+            unknown.add(each)
+    taken.update(dict.fromkeys(chosen, 0))
     count = len(places)
     free: list[list[str]] = [[] for _ in range(count)]
     for each, owner in owners.items():
-        if each in candidates:
+        if each not in taken:
             free[owner].append(each)
     held = [0] * count
     for each in chosen:
@@ -56,7 +61,7 @@ def choose(
     queues = [iter(ids) for ids in free]
     picks = _pick(policy, counts, held, wanted, places, scores)
     chosen += [next(queues[device]) for device in picks]
-    return chosen + sorted(candidates.difference(owners))[: max(0, size - len(chosen))]
+    return chosen + sorted(unknown.difference(chosen))[: max(0, size - len(chosen))]
 
 
 def _ask(
@@ -111,28 +116,28 @@ def _pick(
     return run(closest_first(places, tied, fixed, len(used)))
 
 
-def _distinct(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
+def _distinct(free: Sequence[int], held: Sequence[int], wanted: int) -> Iterator[int]:
     """A device that the container has least of."""
-    return _lowest_first(held, free, lambda _: 0)
+    return _lowest_first(held, free, wanted, lambda _: 0)
 
 
-def _distributed(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
+def _distributed(free: Sequence[int], held: Sequence[int], wanted: int) -> Iterator[int]:
     """Of the devices that the container has least of, the one with the most free shares."""
-    return _lowest_first(held, free, lambda device: -free[device])
+    return _lowest_first(held, free, wanted, lambda device: -free[device])
 
 
-def _balanced(free: Sequence[int], held: Sequence[int], _: int) -> Iterator[int]:
+def _balanced(free: Sequence[int], held: Sequence[int], wanted: int) -> Iterator[int]:
     """Of the devices with the most free shares, the one that the container has least of."""
-    return _lowest_first([-count for count in free], free, lambda d: held[d] + free[d])
+    return _lowest_first([-count for count in free], free, wanted, lambda d: held[d] + free[d])
 
 
 def _lowest_first(
-    scores: Sequence[int], free: Sequence[int], tie: Callable[[int], int]
+    scores: Sequence[int], free: Sequence[int], wanted: int, tie: Callable[[int], int]
 ) -> Iterator[int]:
     """Each share taken raises its device's score by one."""
     by_score = defaultdict(list)
     for device in sorted(range(len(free)), key=tie):
-        for score in range(scores[device], scores[device] + free[device]):
+        for score in range(scores[device], scores[device] + min(free[device], wanted)):
             by_score[score].append(device)
     return (device for score in sorted(by_score) for device in by_score[score])
 

@@ -107,11 +107,9 @@ class DevicePlugin:
             self._refuse(context, refusal)
         return pb.PreStartContainerResponse()
 
-    def healthy_ids(self) -> set[str]:
+    def healthy_ids(self) -> Iterator[str]:
         snapshot = self._state.snapshot()
-        listing = self._catalog_of(snapshot.lists.get(self._name, ())).listing(snapshot.faults)
-        devices = pb.ListAndWatchResponse.FromString(listing).devices
-        return {device.ID for device in devices if device.health == "Healthy"}
+        return self._catalog_of(snapshot.lists.get(self._name, ())).healthy_ids(snapshot.faults)
 
     def _catalog_of(self, rows: Sequence[Listed]) -> Catalog:
         if (catalog := self._catalog).rows != rows:

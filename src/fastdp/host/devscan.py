@@ -203,6 +203,11 @@ class Waiter:
         self._waiter = None
 
 
+def return_large_blocks() -> None:
+    """Otherwise each thread that has handled a long list of IDs keeps that memory for itself."""
+    lib.devscan_return_blocks(256 << 10)
+
+
 def _text(chars: Any) -> str:
     return str(ffi.string(chars), "utf-8", "surrogateescape")
 

@@ -184,6 +184,8 @@ def _select(kind: Kind, unit: Unit, resource: Resource, known: Entry | None) -> 
     device = kind.select(unit, resource)
     if device is None or isinstance(device, Skip):
         return device
+    if isinstance(known, Item) and known.device == device:  # As when a GPU returns.
+        device = known.device
     return Item.of(unit, kind, resource, device)
 
 

@@ -23,7 +23,7 @@ _MAX_BYTES = 16 << 20
 
 class Checkpoint(NamedTuple):
     holders: list[Holder]  # Their pods are known only by UID.
-    lists: dict[str, list[str]] | None  # Each resource's healthy IDs.
+    lists: dict[str, str] | None  # Each resource's healthy IDs, one on each line.
 
 
 def read(device_plugin_path: str, host: Host) -> Checkpoint:
@@ -32,11 +32,11 @@ def read(device_plugin_path: str, host: Host) -> Checkpoint:
     if not os.path.lexists(path) and os.path.lexists(f"{device_plugin_path}/kubelet.sock"):
         return Checkpoint([], None)  # This kubelet has never had a device plugin.
     try:
-        data = json.loads(files.read_bytes(path, _MAX_BYTES))["Data"]
+        data = json.loads(files.read_bytes(path, _MAX_BYTES).decode())["Data"]
         lists = (data["RegisteredDevices"] or {}).items()
         return Checkpoint(
             [_holder(entry, host) for entry in data["PodDeviceEntries"] or ()],
-            {name: list(map(str, ids or ())) for name, ids in lists},
+            {name: "\n".join(map(str, ids or ())) for name, ids in lists},
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, DecodeError):
         raise Error(f"{path}: not in the format that fastdp knows") from None

@@ -6,6 +6,7 @@ The answer leaves out init containers, and may lack any pod just after the kubel
 import errno
 import os
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import grpc
@@ -27,11 +28,16 @@ class Pods(NamedTuple):
     cdi_names: set[str]  # Those that Prepare has given it.
 
 
-def allocatable(kubelet_root: str) -> dict[str, set[str]]:
-    """The healthy IDs that the kubelet has, by resource. Raises Error."""
-    found: dict[str, set[str]] = {}
+def digest(ids: Iterable[str]) -> int:
+    """Equal for the same IDs in any order, and 0 for none. A set of them could take 20 MiB."""
+    return sum(map(hash, ids))
+
+
+def allocatable(kubelet_root: str) -> dict[str, int]:
+    """The digest of the healthy IDs that the kubelet has, by resource. Raises Error."""
+    found: dict[str, int] = {}
     for each in _call(kubelet_root, "GetAllocatableResources").devices:
-        found.setdefault(each.resource_name, set()).update(each.device_ids)
+        found[each.resource_name] = found.get(each.resource_name, 0) + digest(each.device_ids)
     return found
 
 

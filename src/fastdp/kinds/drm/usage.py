@@ -39,7 +39,7 @@ class Meter:
         """The busy times are since the last call."""
         cards = {node.name: card for card in self._cards() for node in card.nodes}
         sleeps = cache(lambda devpath: is_asleep(self._sys + devpath))
-        clients, texts, doubts = {}, {}, {}
+        clients, texts, doubts = {}, {}, dict[tuple[Container, str], str]()
         files: dict[tuple[Container, str], list[fdinfo.Client]] = defaultdict(list)
         owners: dict[tuple[str, str], Container] = {}  # The first that has each client.
         for container, node, path in self._open_nodes(processes):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from weakref import WeakValueDictionary
 
 from fastdp.host import Host
 from fastdp.host.gpunodes import GpuNodes
@@ -15,6 +16,8 @@ from fastdp.model import Device, Mount, Node
 
 MAX_IDS = limits.MAX_LIST_BYTES // limits.listed_size(Device("0" * 40))
 _CONTROL_NODE = re.compile(r"control.*|.*ctl|kfd|vfio|nvidia-(uvm.*|modeset)")
+# The Devices in use. Each scan would otherwise make a copy of every ID, which can take 7 MiB.
+_made = WeakValueDictionary[object, Device]()
 
 
 def to_unit(
@@ -44,7 +47,8 @@ def to_unit(
         path: [*(Part(card.address) for card in gpus.cards(nodes[path])), Part.of_node(path, host)]
         for path in own
     }
-    device = _device(members, count, host)
+    recipe = tuple(members), count, host
+    device = _made[recipe] = _made.get(recipe) or _device(members, count, host)
     return Unit(
         key=f"{resource} {device.name}",
         name=device.name,
