@@ -28,11 +28,11 @@ class Store:
 
     def claims(self) -> tuple[list[Claim], Error | None]:
         """Every claim, and why one is missing or as last read. Only changed records are opened."""
-        known, read, failure = self._read, {}, None
+        known, read, failure, folder = self._read, {}, None, str(self.folder)
         for uid in self.uids():
             version, claim = known.get(uid, (None, None))
             try:
-                if (latest := files.version(f"{self.folder}/{uid}.json")) != version:
+                if (latest := files.version(f"{folder}/{uid}.json")) != version:
                     version, claim = latest, self.get(uid)
             except Error as error:
                 failure = error

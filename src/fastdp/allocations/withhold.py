@@ -48,8 +48,11 @@ def withhold(
 ) -> dict[str, Wait]:
     """By unit key."""
     held, reserved = defaultdict(list), defaultdict[str, dict[Terms, Reservation]](dict)
+    blocked: dict[object, set[str]] = {}  # The many claims that share a device block the same.
     for each in allocations:
-        for key in _blocked_by(each, placement):
+        if (how := (each.terms, each.ids, bool(each.part))) not in blocked:
+            blocked[how] = _blocked_by(each, placement)
+        for key in blocked[how]:
             held[key].append(each)
     for terms, reservation in reservations.items():
         for item in conflicts(terms, placement):

@@ -152,7 +152,8 @@ class Reconciler:
 
     def _settle(self) -> Snapshot:
         while self._changed_at is not None and self._sources is not None:
-            held = {path for a in self._snapshot.every_allocation() for path in paths_of(a.terms)}
+            terms = {each.terms for each in self._snapshot.every_allocation()}
+            held = {path for each in terms for path in paths_of(each)}
             observed = self._observed._replace(
                 scans=[source.scan for source in self._sources],
                 grants=self.gate.pending(),

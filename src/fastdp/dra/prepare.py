@@ -136,7 +136,7 @@ class Preparer:
     def _prepare_again(self, uid: str) -> Claim | None:
         with self._locked():
             if claim := self._store.get(uid):
-                self._write_specs(claim)
+                self._write_specs(claim, self._stored())
             return claim
 
     def _prepare_new(self, claim: Claim, call: Call) -> Claim | None:
@@ -160,14 +160,14 @@ class Preparer:
             claim = claim._replace(devices=tuple(devices))
             is_ready = True
             try:
-                self._write_specs(claim, is_stored=False)
+                self._write_specs(claim, self._claims.last_read(self._driver), is_stored=False)
             except NotYet:
                 is_ready = False
             except (Error, OSError):
                 self._store.delete(claim.uid)
                 self._state.editor.tear_down()
                 raise
-            self._claims.refresh()
+            self._claims.refresh_one(self._driver, claim.uid)
         for resource in {item.resource.name for item in items}:
             self._state.counters.count(resource, "allocation")
         return claim if is_ready else None
@@ -221,11 +221,15 @@ class Preparer:
         self.specs.delete(uid)
         self._store.delete(uid)
         self._state.editor.tear_down()
-        self._claims.refresh()
+        self._claims.refresh_one(self._driver, uid)
 
-    def _write_specs(self, claim: Claim, *, is_stored: bool = True) -> None:
+    def _stored(self) -> list[Claim]:
+        return self._store.claims()[0] if self._follows_pods else []
+
+    def _write_specs(
+        self, claim: Claim, stored: Sequence[Claim], *, is_stored: bool = True
+    ) -> None:
         """Its own spec, and those of its pods' other claims, whose mounts depend on it."""
-        stored = self._store.claims()[0] if self._follows_pods else []
         others = [claim, *(each for each in stored if each.uid != claim.uid)]
         self._write_spec(claim, related := self._sharing_a_pod(claim, others), is_stored=is_stored)
         for other in related:
@@ -267,7 +271,7 @@ class Preparer:
         with self._locked():
             if not (stored := self._store.get(claim.uid)) or stored.pods != claim.pods:
                 return stored
-            self._write_specs(stored._replace(pods=pods), is_stored=False)
+            self._write_specs(stored._replace(pods=pods), self._stored(), is_stored=False)
             self._claims.refresh()
         return None
 
