@@ -96,7 +96,7 @@ def test_watching_a_crowded_node(node, bench):
         medians = bench.compare(*map(scraping, pair), rounds=5, warmup=1)
     bench.ratio("CPU of /metrics, 1,280 devices / last release", medians, at_most=0.2)
     with both("1s") as pair:
-        time.sleep((window := 0.2 if bench.quick else 10) / 5)  # The start's work ends meanwhile.
+        time.sleep((window := 0.2 if bench.quick else 5) / 3)  # The start's work ends meanwhile.
         before = [cpu_time(each.daemon) for each in pair]
         time.sleep(window)
         used = [(cpu_time(q.daemon) - b) / window for q, b in zip(pair, before, strict=True)]

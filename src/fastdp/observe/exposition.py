@@ -24,9 +24,9 @@ def write(helps: Mapping[str, str], histograms: Mapping[str, str], series: Itera
     for name, encoded, value in series:
         family = lines.get(name) or lines[name.rpartition("_")[0]]  # As in `_bucket` and `_sum`.
         if encoded:
-            family.append(f"fastdp_{name}{{{encoded[1:]}}} {float(value)}\n")
+            family.append(f"fastdp_{name}{{{encoded[1:]}}} {float(value)!r}\n")
         else:
-            family.append(f"fastdp_{name} {float(value)}\n")
+            family.append(f"fastdp_{name} {float(value)!r}\n")
     return "".join(chain.from_iterable(lines.values()))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fastdp.allocations import shares
 from fastdp.allocations.setup import in_hardware
-from fastdp.allocations.shares import TOLERANCE, Enforcement, Status, Tenant
+from fastdp.allocations.shares import TOLERANCE, Enforcement, Tenant
 from fastdp.health.changelog import ChangeLog
 from fastdp.health.counters import Counters, Key
 from fastdp.health.notices import Notices
@@ -191,10 +191,11 @@ class View(NamedTuple):
         return record | self._enforced(container, device, own)
 
     def _enforced(self, container: Container, device: str, own: Sequence[Allocation]) -> Record:
-        tenant = Tenant(container.namespace, container.pod, device)
-        status = self.enforcement.status(tenant) if self.enforcement else Status()
         by, notes = in_hardware(own, self.snapshot().placement)
-        return {"enforced_by": by + status.by, "enforcement_notes": notes + status.notes}
+        if self.enforcement:
+            status = self.enforcement.status(Tenant(container.namespace, container.pod, device))
+            by, notes = by + status.by, notes + status.notes
+        return {"enforced_by": by, "enforcement_notes": notes}
 
 
 def _names(who: Container) -> Record:
