@@ -124,9 +124,11 @@ def path_devices(node, devices):
 @pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize("offer", [gpu_shares, path_devices])
 def test_the_longest_list(tree, bench, offer, devices):
+    if bench.quick and devices == 1:
+        pytest.skip("eight devices show that it runs")
     with PodKubelet() as kubelet, contextlib.closing(Node(tree, kubelet)) as node:
         resource, path, flags = offer(node, devices)
-        daemon = node.start(*flags, "--allocation-check-period=1s")
+        daemon = node.start(*flags, "--allocation-check-period", "0.3s" if bench.quick else "1s")
         count = len(kubelet.wait_for(resource).healthy)
 
         def wait(is_whole):
