@@ -87,4 +87,9 @@ int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_e
 int devscan_deletions(struct devscan_waiter *waiter, struct devscan_event *events, int room);
 void devscan_wake(struct devscan_waiter *waiter);
 
+/* ---- Memory ---- */
+
+/* From now on, each freed block of at least this size goes back to the kernel. */
+void devscan_return_blocks(int bytes);
+
 #endif
