@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -31,6 +32,11 @@ def fastdp(rig, command=FASTDP):
 def baseline(rig):
     places = "--prefix", rig.node.tree.root, "--device-plugin-path", rig.device_plugin_path
     return [BASELINE, *places, "--shared-dev-num", rig.shares]
+
+
+def floor(rig):
+    places = rig.node.tree.root / "dev/dri", rig.device_plugin_path
+    return [sys.executable, Path(__file__).with_name("floor.py"), *places, rig.shares]
 
 
 def peer(rig):

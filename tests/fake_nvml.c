@@ -177,6 +177,8 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags)
 	return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
 nvmlReturn_t nvmlShutdown(void)
 {
 	pthread_mutex_lock(&init_lock);

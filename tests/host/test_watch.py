@@ -1,9 +1,10 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from fastdp.host.devscan import CHANGED, CREATED, DELETED, MISSED, WOKEN
+from fastdp.host.devscan import CHANGED, CREATED, DELETED, MISSED, WOKEN, Alarms
 from fastdp.host.watch import Watcher
 
 

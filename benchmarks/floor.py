@@ -1,0 +1,100 @@
+"""The least that a Python plugin can do with fastdp's libraries. No target below this is in reach.
+
+    floor.py DEV-DRI DEVICE-PLUGIN-PATH SHARES
+
+It has fastdp's shortcuts through grpcio, and none of its logic: no scan, gate, snapshot or log.
+"""
+
+import gc
+import os
+import re
+import sys
+import threading
+
+from fastdp.cli import _UNUSED
+from fastdp.runtime.imports import postponed
+
+with postponed(*_UNUSED):
+    import absl.logging  # noqa: F401 (it counts for memory)
+
+    from fastdp._devscan import ffi, lib
+    from fastdp.api import deviceplugin_pb2 as pb
+    from fastdp.api import rpc
+    from fastdp.api.shortcuts import Receiver, Sender
+    from fastdp.runtime.calls import Pool
+
+DRI, KUBELET, SHARES = sys.argv[1], sys.argv[2], int(sys.argv[3])
+SERVICES = pb.DESCRIPTOR.services_by_name
+
+
+def encode(card, health):
+    topology = pb.TopologyInfo(nodes=[pb.NUMANode(ID=card % 2)])
+    ids = (f"card{card}-{share}" for share in range(SHARES))
+    devices = [pb.Device(ID=each, health=health, topology=topology) for each in ids]
+    return pb.ListAndWatchResponse(devices=devices).SerializeToString()
+
+
+def reply():
+    nodes = [f"{DRI}/{name}" for name in ("card0", "renderD128")]
+    container = {
+        "devices": [{"host_path": n, "container_path": n, "permissions": "rw"} for n in nodes],
+        "mounts": [{"host_path": n, "container_path": n, "read_only": True} for n in nodes],
+        "envs": {"RENDER_NODES": nodes[1], "RENDER_NODES_GPU_INTEL_COM_I915": nodes[1]},
+    }
+    return pb.AllocateResponse(container_responses=[container]).SerializeToString()
+
+
+class Plugin:
+    def __init__(self):
+        names = [re.fullmatch(r"(card|renderD)(\d+)", name) for name in os.listdir(DRI)]
+        self.cards = {name[0].encode(): int(name[2]) % 128 for name in names if name}
+        cards = sorted(set(self.cards.values()))
+        self.healthy = [encode(card, "Healthy") for card in cards]
+        self.unhealthy = [encode(card, "Unhealthy") for card in cards]
+        self.parts, self.reply = self.healthy[:], reply()
+        self.sent, self.is_sending, self.lock = b"".join(self.parts), False, threading.Lock()
+
+    def GetDevicePluginOptions(self, *_):
+        return b""
+
+    def Allocate(self, *_):
+        return self.reply
+
+    def ListAndWatch(self, _request, context):
+        self.sender = Sender(context, lambda: self.send(has_sent=True))
+        yield self.sent
+        threading.Event().wait()
+
+    def send(self, has_sent=False):
+        with self.lock:
+            if has_sent or not self.is_sending:
+                listing, earlier = b"".join(self.parts), self.sent
+                self.sent, self.is_sending = listing, listing != earlier
+                if self.is_sending:
+                    self.sender.send(listing)
+
+    def watch(self, waiter):
+        events = ffi.new("struct devscan_event[]", 32)
+        while lib.devscan_wait(waiter, -1, events):
+            self.note(events[0])
+            self.send()
+            for event in events[0 : lib.devscan_deletions(waiter, events, 32)]:
+                self.note(event)
+            self.send()
+
+    def note(self, event):
+        card = self.cards[ffi.string(event.name)]
+        is_lost = event.kind == lib.DEVSCAN_DELETED
+        self.parts[card] = (self.unhealthy if is_lost else self.healthy)[card]
+
+
+gc.disable()
+plugin, pool, waiter = Plugin(), Pool(8, "grpc"), lib.devscan_create()
+lib.devscan_watch(waiter, DRI.encode(), lib.DEVSCAN_ENTRIES)
+server = rpc.server(Receiver(pool, pool.post), [rpc.handler(SERVICES["DevicePlugin"], plugin)])
+server.add_insecure_port(rpc.target(f"{KUBELET}/floor.sock"))
+server.start()
+with rpc.connect(f"{KUBELET}/kubelet.sock") as channel:
+    register = rpc.method(channel, SERVICES["Registration"], "Register")
+    register(pb.RegisterRequest(version="v1beta1", endpoint="floor.sock", resource_name="a.b/c"))
+plugin.watch(waiter)
