@@ -74,18 +74,15 @@ class Plugin:
                     self.sender.send(listing)
 
     def watch(self, waiter):
-        events = ffi.new("struct devscan_event[]", 32)
-        while lib.devscan_wait(waiter, -1, events):
-            self.note(events[0])
+        event, names = ffi.new("struct devscan_event *"), ffi.new("char[]", 1024)
+        while lib.devscan_wait(waiter, -1, event):
+            card, is_lost = self.cards[ffi.string(event.name)], event.kind == lib.DEVSCAN_DELETED
+            self.parts[card] = (self.unhealthy if is_lost else self.healthy)[card]
             self.send()
-            for event in events[0 : lib.devscan_deletions(waiter, events, 32)]:
-                self.note(event)
-            self.send()
-
-    def note(self, event):
-        card = self.cards[ffi.string(event.name)]
-        is_lost = event.kind == lib.DEVSCAN_DELETED
-        self.parts[card] = (self.unhealthy if is_lost else self.healthy)[card]
+            if size := lib.devscan_deletions(waiter, event.watch, 0, names, len(names)):
+                for card in map(self.cards.get, ffi.string(names, size - 1).split(b"/")):
+                    self.parts[card] = self.unhealthy[card]
+                self.send()
 
 
 gc.disable()

@@ -381,16 +381,22 @@ static bool refill(struct devscan_waiter *waiter)
 	return size > 0;
 }
 
-int devscan_deletions(struct devscan_waiter *waiter, struct devscan_event *events, int room)
+size_t devscan_deletions(struct devscan_waiter *waiter, int watch, int wait_us, char *names, size_t room)
 {
-	int count = 0;
-	while (count < room && (waiter->next < waiter->end || refill(waiter))) {
+	struct timespec wait = {.tv_nsec = wait_us * 1000L};
+	if (waiter->next == waiter->end && ppoll(&waiter->fds[INOTIFY], 1, &wait, NULL) <= 0)
+		return 0;
+
+	char *end = names;
+	while (waiter->next < waiter->end || refill(waiter)) {
 		const struct inotify_event *raw = (const void *)(waiter->buffer + waiter->next);
-		if (!(raw->mask & IN_DELETE))
+		if (raw->wd != watch || !(raw->mask & IN_DELETE) || raw->len > room - (size_t)(end - names))
 			break;
-		count += take_inotify_event(waiter, &events[count]);
+		end = stpcpy(end, raw->name);
+		*end++ = '/';
+		waiter->next += sizeof *raw + raw->len;
 	}
-	return count;
+	return (size_t)(end - names);
 }
 
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event)

@@ -83,8 +83,10 @@ int devscan_listen(struct devscan_waiter *waiter);
 
 /* Returns 1 with the next event, or 0 on timeout. A negative timeout never ends. */
 int devscan_wait(struct devscan_waiter *waiter, int timeout_ms, struct devscan_event *event);
-/* Takes the deletions that come next, up to `room`, and returns their number. It never waits. */
-int devscan_deletions(struct devscan_waiter *waiter, struct devscan_event *events, int room);
+/* Takes the next events for as long as they are deletions under this watch, and their names fit.
+ * Writes each name with a slash after it, and returns the number of bytes. If no event is queued,
+ * it first waits for up to `wait_us`, which must be under a second. */
+size_t devscan_deletions(struct devscan_waiter *waiter, int watch, int wait_us, char *names, size_t room);
 void devscan_wake(struct devscan_waiter *waiter);
 
 /* ---- Memory ---- */

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from fastdp.daemon.plan import Observed, plan
 from fastdp.health.counters import Counters
 from fastdp.health.table import FaultTable
 from fastdp.host import Host, boot_id
+from fastdp.host.devscan import Losses
 from fastdp.inventory.kind import Kind
 from fastdp.inventory.scan import Scan
 from fastdp.inventory.snapshot import Snapshot
@@ -93,15 +94,21 @@ class Reconciler:
                 self.streams.send_loss(plugin, (key,))
             add_fault()
 
-    def lose(self, source: "Source", reasons: Mapping[str, str]) -> None:
-        """The kubelet hears first, and the snapshot follows."""
-        if not (keys := source.present.intersection(reasons)):
+    def lose(
+        self, source: "Source", key: str, reason: str, more: Callable[[], Iterable[Losses]] = tuple
+    ) -> None:
+        """The kubelet hears first. GPUs fail in groups, so one snapshot follows for all of them."""
+        if key not in source.present:
             return
         with self._lock:
-            is_active, (first, *_) = source in (self._sources or ()), keys
-            if is_active and (plugin := self._snapshot.placement.alone.get(first)):
-                self.streams.send_loss(plugin, keys)  # Any other list goes with the snapshot.
-            source.mark_lost({key: reasons[key] for key in keys})
+            is_active, lost = source in (self._sources or ()), {key: reason}
+            plugin = is_active and self._snapshot.placement.alone.get(key)
+            if plugin and self.streams.send_loss(plugin, lost):
+                for later in more():
+                    keys = source.present.intersection(later).difference(lost)
+                    self.streams.send_loss(plugin, keys)  # Other lists go with the snapshot.
+                    lost |= {each: later[each] for each in keys}
+            source.mark_lost(lost)
             if is_active and source.scan.kind.is_hardware:
                 earlier = self._snapshot.causes.get("scan", {})
                 self._publish_faults("scan", {**earlier, **source.scan.lost})
@@ -217,6 +224,6 @@ class Source:
                 units=units, lost={k: f for k, f in scan.lost.items() if k != key}
             )
 
-    def mark_lost(self, reasons: Mapping[str, str]) -> None:
+    def mark_lost(self, reasons: Losses) -> None:
         self.scan = self.scan.losing(reasons)
         self.present.difference_update(reasons)

@@ -11,7 +11,6 @@ from fastdp.api.shortcuts import Sender
 from fastdp.deviceplugin.catalog import Catalog
 from fastdp.inventory.snapshot import Listed, Snapshot
 from fastdp.kubelet.link import Link
-from fastdp.runtime.latency import event_time
 
 
 class Lister:
@@ -32,9 +31,10 @@ class Lister:
         self._resource, self._state = resource, state
         self._catalog_of, self._link = catalog_of, link
         self._sending = threading.Lock()  # It is held from choosing a list until that has left.
-        self._stream, self._sender = link.open(context), Sender(context, self._sending.release)
+        self._stream, self._sender = link.open(context), Sender(context, self._on_sent)
         self._sent: bytes | None = None
-        self._loss: bytes | None = None  # It was sent ahead of the next snapshot.
+        self._lost = list[str]()  # The losses that are ahead of the snapshot, and not yet sent.
+        self._told_at = 0.0  # When the last of them was sent.
         self._resends = 0
         self._catalog = Catalog(())  # It is the one that `_sent` came from.
 
@@ -55,28 +55,37 @@ class Lister:
                     if listing != self._sent:
                         yield listing
                         if self._sent is not None and self._link.is_kubelets(stream):
-                            self._count(snapshot.caused_at)
+                            self._count(snapshot, monotonic())
                     self._sent = listing
 
     def _on_loss(self, keys: Iterable[str]) -> None:
-        if self._sending.acquire(False):
-            listing = self._sent or b""
-            for key in keys:
+        """Any loss that it leaves unsent goes with the snapshot, which follows in a moment."""
+        self._lost.extend(keys)
+        if self._lost and self._sending.acquire(False):
+            listing, lost, self._lost = self._sent or b"", self._lost, []
+            for key in lost:
                 listing = self._catalog.after_loss(listing, key)
-            self._loss = listing if self._send(listing) else None
+            if self._send(listing):
+                self._told_at = monotonic()
+
+    def _on_sent(self) -> None:
+        self._sending.release()
+        self._on_loss(())
 
     def _on_change(self, snapshot: Snapshot) -> None:
-        catalog, loss, self._loss = self._catalog, self._loss, None
+        catalog, told_at, self._lost, self._told_at = self._catalog, self._told_at, [], 0.0
+        if told_at > snapshot.caused_at:
+            self._count(snapshot, told_at)
         # New devices need encoding, which the publisher must not wait for.
         is_encoded = snapshot.lists.get(self._resource, ()) == catalog.rows
         listing = catalog.listing(snapshot.faults) if is_encoded else None
-        if listing is not None and listing == loss:
-            return
         if not self._sending.acquire(False):
             self._stream.wake()
         elif listing is not None and listing == self._sent:
             self._sending.release()
-        elif not self._send(listing if catalog is self._catalog else None):
+        elif self._send(listing if catalog is self._catalog else None):
+            self._count(snapshot, monotonic())
+        else:
             self._stream.wake()
 
     def _send(self, listing: bytes | None) -> bool:
@@ -87,11 +96,10 @@ class Lister:
         if listing is not None and earlier not in (None, listing) and is_current:
             self._sent = listing
             if self._sender.send(listing):
-                self._count(event_time())
                 return True
             self._sent = earlier
         self._sending.release()
         return False
 
-    def _count(self, caused_at: float) -> None:
-        self._state.counters.sent(self._resource, monotonic() - caused_at)
+    def _count(self, snapshot: Snapshot, sent_at: float) -> None:
+        self._state.counters.sent(self._resource, sent_at - snapshot.caused_at)

@@ -4,7 +4,8 @@ import errno
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from time import monotonic
 from typing import Any, NamedTuple
 
 from fastdp._devscan import ffi, lib
@@ -30,7 +31,8 @@ ENTRIES: int = lib.DEVSCAN_ENTRIES
 ATTRIBUTES: int = lib.DEVSCAN_ATTRIBUTES
 CONTENT: int = lib.DEVSCAN_CONTENT
 
-_MAX_RUN = 32  # Deletions that are read at once.
+_QUIET = 300  # Microseconds with no deletion, after which a group of losses is over.
+_LONGEST_RUN = 0.002  # Seconds after which it is over regardless.
 
 Losses = Mapping[str, str]
 """Why each unit is lost, by its key."""
@@ -39,8 +41,8 @@ Losses = Mapping[str, str]
 class Alarms(NamedTuple):
     """What the deletion of each name means, and whom to tell."""
 
-    lose: Callable[[Losses], object]
-    losses: Mapping[str, Losses]
+    lose: Callable[[str, str, Callable[[], Iterable[Losses]]], object]
+    losses: Mapping[str, tuple[str, str]]  # A unit's key, and why it is lost.
 
 
 class CardNode(NamedTuple):
@@ -171,13 +173,13 @@ class Waiter:
         self._event = ffi.new("struct devscan_event *")
         self._name = self._event.name
         self._alarmed: Set[int] = frozenset()
-        self._losses: dict[bytes, Losses] = {}
-        self._read_ahead = deque[tuple[int, bytes]]()  # Deletions, each with its watch.
+        self._losses: dict[bytes, tuple[str, str]] = {}
+        self._read_ahead = deque[bytes]()  # Deleted names, under the watch of `_event`.
 
     def set_alarms(self, watches: Set[int], alarms: Alarms) -> None:
         """When one of their names leaves one of these watches, `wait` first reports the loss."""
         self._alarmed, self._lose = watches, alarms.lose
-        self._run = ffi.new("struct devscan_event[]", _MAX_RUN)
+        self._run = ffi.new("char[]", 1024)
         self._losses = {os.fsencode(name): each for name, each in alarms.losses.items()}
 
     def watch(self, path: str, interest: int) -> int:
@@ -192,31 +194,29 @@ class Waiter:
     def wait(self, timeout: float) -> tuple[int, int, str] | None:
         """The next event's kind, watch and name, or None after `timeout` seconds."""
         if self._read_ahead:
-            watch, name = self._read_ahead.popleft()
-            return DELETED, watch, os.fsdecode(name)
+            return DELETED, self._event.watch, os.fsdecode(self._read_ahead.popleft())
         milliseconds = -1 if timeout > 1e6 else math.ceil(timeout * 1000) if timeout > 0 else 0
         event = self._event
         result = lib.devscan_wait(self._waiter, milliseconds, event)
         if result > 0:
             kind, watch = event.kind, event.watch
-            losses = kind == DELETED and self._losses.get(ffi.string(self._name))
-            if losses and watch in self._alarmed:
+            loss = kind == DELETED and self._losses.get(ffi.string(self._name))
+            if loss and watch in self._alarmed:
                 note_event()
-                self._lose(losses)
-                self._lose_the_rest()
+                self._lose(loss[0], loss[1], self._more_losses)
             return kind, watch, _text(self._name)
         _check(result)
         return None
 
-    def _lose_the_rest(self) -> None:
-        """GPUs fail in groups, so the deletions that directly follow are reported as one loss."""
-        events, losses = self._run, dict[str, str]()
-        for event in events[0 : lib.devscan_deletions(self._waiter, events, _MAX_RUN)]:
-            watch, name = event.watch, ffi.string(event.name)
-            self._read_ahead.append((watch, name))
-            if watch in self._alarmed and name in self._losses:
-                losses = {**self._losses[name], **losses}
-        self._lose(losses)
+    def _more_losses(self) -> Iterator[Losses]:
+        """Listens for the deletions that directly follow, and keeps their names for `wait`."""
+        watch, until = self._event.watch, monotonic() + _LONGEST_RUN
+        while size := lib.devscan_deletions(self._waiter, watch, _QUIET, self._run, len(self._run)):
+            names = ffi.string(self._run, size - 1).split(b"/")
+            self._read_ahead += names
+            yield dict(filter(None, map(self._losses.get, reversed(names))))  # The first one counts.
+            if monotonic() > until:
+                return
 
     def detail(self) -> str:
         """The detail of the last uevent: for a wedge, the ways to recover."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from time import monotonic
 
-from fastdp.host.devscan import Alarms, Losses
+from fastdp.host.devscan import Alarms
 from fastdp.host.watch import POLL_PERIOD, Event, Watcher
 from fastdp.runtime.latency import note_event
 from fastdp.runtime.logs import WarnOnce
@@ -58,11 +58,11 @@ class EventLoop(ABC):
             note_event()
             self.handle(*event)
 
-    def _lose_on_delete(self, lose: Callable[[Losses], object], keys: Mapping[str, str]) -> None:
+    def _lose_on_delete(self, lose: Callable[..., object], keys: Mapping[str, str]) -> None:
         """`keys` has the key of each node's unit, by the node's name."""
         if keys != self._alarmed:
             self._alarmed = keys
-            losses = {name: {key: f"{name} was removed"} for name, key in keys.items()}
+            losses = {name: (key, f"{name} was removed") for name, key in keys.items()}
             self._watcher.set_alarms(Alarms(lose, losses))
 
     def _wait(self) -> Event | None:

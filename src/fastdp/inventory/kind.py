@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fastdp.host import boot_id
+from fastdp.host.devscan import Losses
 from fastdp.host.follow import Follower
 from fastdp.inventory.terms import Terms, naming, parts_of
 from fastdp.inventory.unit import Facts, Skip, Unit
@@ -105,8 +106,11 @@ class Reporter(Protocol):
         the driver does not answer, so a unit that is left out may still exist.
         """
 
-    def lose(self, reasons: Mapping[str, str]) -> None:
-        """Tells the kubelet of vanished units, by key. It takes no I/O and no placement."""
+    def lose(self, key: str, reason: str, more: Callable[[], Iterable[Losses]] = ...) -> None:
+        """Tells the kubelet of a vanished unit by the quickest route: no I/O and no placement.
+
+        `more` may listen for a moment, and yields the losses that follow.
+        """
 
     def amend(self, key: str, rule: Rule) -> None:
         """Changes a unit's faults, for an event such as a wedge."""

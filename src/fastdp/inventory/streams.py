@@ -27,10 +27,14 @@ class Streams:
         finally:
             del hooks[on_change]
 
-    def send_loss(self, plugin: str, keys: Iterable[str]) -> None:
+    def send_loss(self, plugin: str, keys: Iterable[str]) -> bool:
+        """Returns whether any stream takes losses ahead of the snapshot."""
+        is_taken = False
         for on_loss in list(self._hooks.get(plugin, {}).values()):
             if on_loss:
                 on_loss(keys)
+                is_taken = True
+        return is_taken
 
     def send(self, snapshot: Snapshot) -> None:
         for hooks in list(self._hooks.values()):

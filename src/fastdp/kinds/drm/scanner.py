@@ -60,7 +60,7 @@ class Scanner(EventLoop):
         owner = self._owners.get(name)
         if event in (DELETED, REMOVED) and owner:
             # Believe the event: sysfs lags behind it, and reading a dying GPU can block.
-            self._to.lose({owner.address: f"{name.rpartition('/')[2]} was removed"})
+            self._to.lose(owner.address, f"{name.rpartition('/')[2]} was removed")
             self._present.pop(owner.address, None)
             if event == REMOVED:
                 # Earlier uevents were about the removed card. Clear any that were applied to its

@@ -123,4 +123,4 @@ class _Tracker:
         """Withdraws a deleted node's devices without waiting for a scan."""
         for path, key in self._by_name.get(name, ()):
             if not os.access(path, os.F_OK):  # The event does not say which directory it is from.
-                self._to.lose({key: f"{name} was removed"})
+                self._to.lose(key, f"{name} was removed")

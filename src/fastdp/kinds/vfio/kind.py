@@ -65,7 +65,7 @@ class Vfio(HardwareKind):
 
     def watch(self, resources: Sequence[Resource], to: Reporter) -> Worker:
         def lose(group: str) -> None:
-            to.lose({self._keys.get(group, ""): f"/dev/vfio/{group} was removed"})
+            to.lose(self._keys.get(group, ""), f"/dev/vfio/{group} was removed")
 
         # Only a group's first and last member change its node. The others send just a uevent.
         return Follower(
