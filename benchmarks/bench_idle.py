@@ -3,7 +3,9 @@
 import sys
 import time
 
-from judged import PEER, baseline, fastdp, peer
+import pytest
+
+from judged import PEER, baseline, fastdp, floor, peer
 from measure import mebibytes
 
 # What any synchronous grpcio server costs while it does nothing.
@@ -17,7 +19,7 @@ signal.pause()
 
 
 def millicores(processes, window):
-    time.sleep(window / 3)  # gRPC's own threads take a few seconds to calm down.
+    time.sleep(window / 6)  # gRPC's own threads take a few seconds to calm down.
     clocks = [~each.pid << 3 | 2 for each in processes]  # This is how clock_getcpuclockid does it.
     before = list(map(time.clock_gettime, clocks))
     time.sleep(window)
@@ -26,18 +28,19 @@ def millicores(processes, window):
     ]
 
 
+@pytest.mark.timeout(600)
 def test_idle(bench, rig):
-    others = {"baseline": rig(baseline)} | ({"peer": rig(peer)} if PEER else {})
+    others = {"the floor": rig(floor), "baseline": rig(baseline)} | ({"peer": rig(peer)} if PEER else {})
     rigs = [ours := rig(fastdp), *others.values()]
     for each in rigs:
         each.start()
         each.allocate()
     bare = ours.node.spawn([sys.executable, "-c", BARE_GRPC, ours.root / "bare.sock"])
-    window = 0.1 if bench.quick else 31  # That takes in one of the scans that run every 30 s.
-    floor, used, *theirs = millicores([bare, *(each.process for each in rigs)], window)
+    window = 0.1 if bench.quick else 60  # Scans run every 30 s.
+    least, used, *theirs = millicores([bare, *(each.process for each in rigs)], window)
 
-    detail = f"{used:.2f} millicores against {floor:.2f}"
-    bench.judge("idle CPU / a bare grpcio server", used / floor, "x", at_most=1.3, detail=detail)
+    detail = f"{used:.2f} millicores against {least:.2f}"
+    bench.judge("idle CPU / a bare grpcio server", used / least, "x", at_most=1.3, detail=detail)
     for (name, other), used in zip(others.items(), theirs, strict=True):
-        bench.judge(f"{name}: idle CPU", used, "mCPU")
+        bench.judge(f"{name}: idle CPU / a bare grpcio server", used / least, "x")
         bench.judge(f"{name}: RSS", mebibytes(other.process), "MiB")

@@ -1,15 +1,17 @@
 """The least that a Python plugin can do with fastdp's libraries. No target below this is in reach.
 
-    floor.py DEV-DRI DEVICE-PLUGIN-PATH SHARES
+    floor.py TREE DEVICE-PLUGIN-PATH SHARES
 
 It has fastdp's shortcuts through grpcio, and none of its logic: no scan, gate, snapshot or log.
 """
 
 import gc
+import glob
 import os
 import re
 import sys
 import threading
+import time
 
 from fastdp.cli import _UNUSED
 from fastdp.runtime.imports import postponed
@@ -23,7 +25,8 @@ with postponed(*_UNUSED):
     from fastdp.api.shortcuts import Receiver, Sender
     from fastdp.runtime.calls import Pool
 
-DRI, KUBELET, SHARES = sys.argv[1], sys.argv[2], int(sys.argv[3])
+TREE, KUBELET, SHARES = sys.argv[1], sys.argv[2], int(sys.argv[3])
+DRI = f"{TREE}/dev/dri"
 SERVICES = pb.DESCRIPTOR.services_by_name
 
 
@@ -42,6 +45,18 @@ def reply():
         "envs": {"RENDER_NODES": nodes[1], "RENDER_NODES_GPU_INTEL_COM_I915": nodes[1]},
     }
     return pb.AllocateResponse(container_responses=[container]).SerializeToString()
+
+
+def poll_health():
+    """Reads the files that fastdp's health poll reads, and nothing comes of it."""
+    devices = list(map(os.path.realpath, glob.glob(f"{TREE}/sys/class/drm/card?/device")))
+    files = [f"{each}/{name}" for each in devices for name in ("config", "power/runtime_status")]
+    while not time.sleep(5):
+        for each in devices:
+            os.access(f"{each}/survivability_mode", os.F_OK)
+        for file in files:
+            os.read(descriptor := os.open(file, os.O_RDONLY), 6)
+            os.close(descriptor)
 
 
 class Plugin:
@@ -94,4 +109,5 @@ server.start()
 with rpc.connect(f"{KUBELET}/kubelet.sock") as channel:
     register = rpc.method(channel, SERVICES["Registration"], "Register")
     register(pb.RegisterRequest(version="v1beta1", endpoint="floor.sock", resource_name="a.b/c"))
+threading.Thread(target=poll_health, daemon=True).start()
 plugin.watch(waiter)

@@ -35,7 +35,7 @@ def baseline(rig):
 
 
 def floor(rig):
-    places = rig.node.tree.root / "dev/dri", rig.device_plugin_path
+    places = rig.node.tree.root, rig.device_plugin_path
     return [sys.executable, Path(__file__).with_name("floor.py"), *places, rig.shares]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from fastdp.health.cordons import Cordons
 from fastdp.health.poller import Poller
-from fastdp.health.table import FaultTable
+from fastdp.health.table import FaultTable, Step
 from fastdp.health.wedges import Wedges
 from fastdp.host.follow import Follower
 from fastdp.host.statefile import Writer
@@ -23,7 +23,7 @@ class Health:
         self,
         config: Config,
         set_faults: Callable[[str, Faults], None],
-        on_condemned: Callable[[str, Callable[[], None]], None],
+        on_condemned: Callable[[str, Step, Step], None],
         writer: Writer,
         supervisor: Supervisor,
     ) -> None:

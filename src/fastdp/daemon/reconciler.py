@@ -12,7 +12,7 @@ from fastdp.allocations.gate import Gate
 from fastdp.allocations.withhold import paths_of
 from fastdp.daemon.plan import Observed, plan
 from fastdp.health.counters import Counters
-from fastdp.health.table import FaultTable
+from fastdp.health.table import FaultTable, Step
 from fastdp.host import Host, boot_id
 from fastdp.host.devscan import Losses
 from fastdp.inventory.kind import Kind
@@ -87,11 +87,12 @@ class Reconciler:
             elif causes != self._observed.causes:  # It needs a plan, to spare the holders.
                 self._note(causes=causes)
 
-    def condemn(self, key: str, add_fault: Callable[[], None]) -> None:
+    def condemn(self, key: str, add_fault: Step, listen: Step) -> None:
         """The kubelet hears first, and no other snapshot comes before the one with the fault."""
         with self._lock:
-            if plugin := self._snapshot.placement.alone.get(key):
-                self.streams.send_loss(plugin, (key,))
+            plugin = self._snapshot.placement.alone.get(key)
+            if plugin and self.streams.send_loss(plugin, (key,)):
+                listen()
             add_fault()
 
     def lose(

@@ -1,10 +1,11 @@
 """The health thread: polls the sensors of all hardware, and ends verdicts whose time is up."""
 
+import contextlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from time import monotonic
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Poller:
         self._readers = Pool(_READERS, "health read")
         self._running: set[Future[None]] = set()
         self._sensors: dict[tuple[str, object], _Sensors] = {}  # By key and binding.
+        self._present: object = None  # What those were made from.
         self._reading: dict[str, float] = {}  # When each read began, by key.
         self._stuck: set[str] = set()
         self._stop, self._polling = threading.Event(), threading.Lock()
@@ -61,11 +63,13 @@ class Poller:
     def poll(self, *, everything: bool = False) -> None:
         """By default, polls only the units that are new since the last call."""
         with self._polling:
-            known, self._sensors = self._sensors, {}
-            for kind, unit in self._table.present():
-                key = unit.key, unit.hardware.binding
-                if isinstance(kind, HasSensors):
-                    self._sensors[key] = known.get(key) or _Sensors(unit, kind.sensors(unit))
+            known = self._sensors
+            if (present := self._table.present) is not self._present:
+                self._present, self._sensors = present, {}
+                for kind, unit in present:
+                    key = unit.key, unit.hardware.binding
+                    if isinstance(kind, HasSensors):
+                        self._sensors[key] = known.get(key) or _Sensors(unit, kind.sensors(unit))
             self._read([s for key, s in self._sensors.items() if everything or key not in known])
 
     def _read(self, wanted: list[_Sensors]) -> None:
@@ -79,7 +83,8 @@ class Poller:
         while todo:
             newest = self._readers.submit(self._work, todo)
             self._running.add(newest)
-            wait([newest], _TAKEOVER)
+            with contextlib.suppress(TimeoutError):
+                newest.exception(_TAKEOVER)
         for ended in [each for each in self._running if each.done()]:
             self._running.remove(ended)
             ended.result()  # An exception that killed a reader must end the daemon.

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fastdp.health.wedges import Wedges
@@ -16,6 +16,8 @@ from fastdp.inventory.verdicts import Moment, Readings, Rule, Verdicts
 from fastdp.model import Fault, Faults
 from fastdp.settings import HealthConfig
 
+Step = Callable[[], object]
+
 
 class FaultTable:
     """Thread-safe. Only `recall_late` and a kind's first `track` touch a file."""
@@ -27,11 +29,12 @@ class FaultTable:
         *,
         on_faults: Callable[[Faults], None],
         on_work: Callable[[], None],
-        on_condemned: Callable[[str, Callable[[], None]], None],
+        on_condemned: Callable[[str, Step, Step], None],
     ) -> None:
         """`on_work` is called when there is a new unit to poll, or an earlier expiry.
 
-        `on_condemned` gets the key of a unit that is about to fail, and the step that fails it.
+        `on_condemned` gets the key of a unit that is about to fail, the step that fails it,
+        and the `listen` of `Reporter.condemn`.
         """
         self._config, self._wedges = config, wedges
         self._on_faults, self._on_work = on_faults, on_work
@@ -39,10 +42,7 @@ class FaultTable:
         self._scans: dict[Kind, Scan] = {}
         self._units: dict[str, Unit] = {}  # By key, like `_verdicts`.
         self._verdicts: dict[str, Verdicts] = {}  # Has only the units that have any.
-
-    def present(self) -> list[tuple[Kind, Unit]]:
-        scans = self._scans.values()
-        return [(s.kind, unit) for s in scans for unit in s.units if unit.key not in s.lost]
+        self.present: Sequence[tuple[Kind, Unit]] = ()  # Replaced, never changed in place.
 
     def track(self, scan: Scan) -> None:
         """Takes a scan of hardware. A unit whose driver was bound again starts afresh."""
@@ -52,6 +52,8 @@ class FaultTable:
         fresh = {u.key: self._recall(scan.kind, u) for u in scan.units if not self._knows(u)}
         with self._lock:
             self._scans = {**self._scans, scan.kind: scan}
+            scans = self._scans.values()
+            self.present = [(s.kind, u) for s in scans for u in s.units if u.key not in s.lost]
             # Another kind's new units are left for its own call, which recalls their faults.
             listed = {unit.key for each in self._scans.values() for unit in each.units}
             self._units = {key: unit for key, unit in self._units.items() if key in listed}
@@ -80,9 +82,9 @@ class FaultTable:
         if _expiry(new) < _expiry(old):
             self._on_work()
 
-    def condemn(self, key: str, rule: Rule) -> None:
+    def condemn(self, key: str, rule: Rule, listen: Step) -> None:
         with self._lock:
-            self._on_condemned(key, partial(self.amend, key, rule))
+            self._on_condemned(key, partial(self.amend, key, rule), listen)
 
     def record(self, unit: Unit, readings: Readings) -> None:
         def apply(verdicts: Verdicts, now: Moment) -> Verdicts:

@@ -214,7 +214,8 @@ class Waiter:
         while size := lib.devscan_deletions(self._waiter, watch, _QUIET, self._run, len(self._run)):
             names = ffi.string(self._run, size - 1).split(b"/")
             self._read_ahead += names
-            yield dict(filter(None, map(self._losses.get, reversed(names))))  # The first one counts.
+            # A unit's first deletion gives its reason.
+            yield dict(filter(None, map(self._losses.get, reversed(names))))
             if monotonic() > until:
                 return
 

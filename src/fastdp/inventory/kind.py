@@ -115,8 +115,11 @@ class Reporter(Protocol):
     def amend(self, key: str, rule: Rule) -> None:
         """Changes a unit's faults, for an event such as a wedge."""
 
-    def condemn(self, key: str, rule: Rule) -> None:
-        """Like `amend`, and quicker, for a rule that is sure to add a fault that loses work."""
+    def condemn(self, key: str, rule: Rule, listen: Callable[[], object]) -> None:
+        """Like `amend`, and quicker, for a rule that is sure to add a fault that loses work.
+
+        `listen` waits a moment, or until the next event. That leaves the core to the kubelet.
+        """
 
     def follow(self, follower: Callable[["Snapshot"], object]) -> Callable[[], "Snapshot"]:
         """For a kind that is made of other kinds' devices. Returns a way to read the snapshot."""

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
+from functools import partial
 from time import monotonic
 from typing import IO, Any, cast
 
@@ -17,6 +19,9 @@ from fastdp.nvml.records import XID_MESSAGE, Failure, Xid
 from fastdp.runtime.latency import note_event
 
 TIMEOUT = 5.0  # Seconds.
+
+OnXid = Callable[[Xid, Callable[[], object]], object]
+"""It also gets a way to wait for the next XID, for a millisecond at most."""
 
 
 class Reply(Future[Any]):
@@ -34,9 +39,7 @@ class Reply(Future[Any]):
 class Nvml:
     """One process, and so one initialisation of the library. Thread-safe. May raise OSError."""
 
-    def __init__(
-        self, library: str, on_xid: Callable[[Xid], object], on_crash: Callable[[], object]
-    ) -> None:
+    def __init__(self, library: str, on_xid: OnXid, on_crash: Callable[[], object]) -> None:
         """`on_crash` is not called for a process that dies young, which would make a tight loop."""
         xids, its_end = os.pipe()
         self._xids = os.fdopen(xids, "rb", buffering=0)
@@ -85,13 +88,15 @@ class Nvml:
         self._fail("NVML was closed")
         self._process.kill()
 
-    def _hear(self, on_xid: Callable[[Xid], object]) -> None:
+    def _hear(self, on_xid: OnXid) -> None:
+        (waiting := select.poll()).register(self._xids, select.POLLIN)
+        listen = partial(waiting.poll, 1)
         read, size, unpack = self._xids.read, XID_MESSAGE.size, XID_MESSAGE.unpack
         try:
             while message := read(size):
                 note_event()
                 uuid, number, gpu_instance, compute_instance = unpack(message)
-                on_xid(Xid(uuid.decode(), number, gpu_instance, compute_instance))
+                on_xid(Xid(uuid.decode(), number, gpu_instance, compute_instance), listen)
         finally:
             self._process.kill()  # If this thread has failed, nobody would hear its XIDs.
             self._xids.close()

@@ -1,6 +1,5 @@
 """The sysfs files that have to be polled. Any read here may block for as long as the GPU likes."""
 
-import contextlib
 import errno
 import os
 import re
@@ -29,31 +28,36 @@ class Sensors:
         self._uncorrectable: dict[tuple[str, bytes], int] = {}  # By file and counter.
         self._readable: set[str] = set()
         self._bus_due, self._bus_fault = 0.0, False
-
-    def read(self) -> Readings:
-        """Leaves out each check that could not look, so that its last verdict stands."""
         checks: dict[str, Callable[[], Finding | str | None]] = {
             "survivability": self._in_survivability_mode,
             "bus": self._unreachable,
-            "ras": self._new_errors,
             "temperature": self._too_hot,
         }
-        if self._card.driver == "amdgpu":
-            checks["reset"] = self._stopped_answering
-        is_asleep = False
-        with contextlib.suppress(OSError):
+        if card.driver == "amdgpu":
+            checks |= {"ras": self._new_errors, "reset": self._stopped_answering}
+        self._checks = [each for each in checks.items() if each[0] not in config.disabled]
+
+    def read(self) -> Readings:
+        """Leaves out each check that could not look, so that its last verdict stands."""
+        try:
             is_asleep = pci.is_asleep(self._device)
-        readings: Readings = dict.fromkeys(checks.keys() & _PASSED_ASLEEP if is_asleep else ())
+        except OSError:
+            is_asleep = False
         # Only a healthy GPU is left to sleep, since nothing but a read can end a bus fault.
-        if not self._bus_fault and (is_asleep or monotonic() < self._bus_due):
-            del checks["bus"]
-        for name, check in checks.items():
-            with contextlib.suppress(OSError):
-                if name not in readings and name not in self._config.disabled:
+        spares_bus = not self._bus_fault and (is_asleep or monotonic() < self._bus_due)
+        readings: Readings = {}
+        for name, check in self._checks:
+            try:
+                if is_asleep and name in _PASSED_ASLEEP:
+                    readings[name] = None
+                elif not (spares_bus and name == "bus"):
                     readings[name] = check()
+            except OSError:
+                continue
         return readings
 
     def _in_survivability_mode(self) -> Finding | None:
+        """A GPU that boots in that mode has no card, so it shows only as unserved or missing."""
         in_mode = os.access(f"{self._device}/survivability_mode", os.F_OK)
         return Finding("it is in survivability mode", "service") if in_mode else None
 
@@ -70,7 +74,7 @@ class Sensors:
     def _new_errors(self) -> str | None:
         """The kernel retires pages for deferred errors (de) as for uncorrectable ones (ue)."""
         blocks = {}
-        for name in self._names("ras", _RAS_FILE) if self._card.driver == "amdgpu" else ():
+        for name in self._names("ras", _RAS_FILE):
             text = self._bytes(f"ras/{name}")
             for counter, digits in re.findall(rb"^(ue|de): *(\d{1,20})", text, re.MULTILINE):
                 count = int(digits)

@@ -19,8 +19,8 @@ from fastdp.kinds.nvidia.options import Options
 from fastdp.kinds.nvidia.records import MARKS, PAUSED, Access, Card, Look
 from fastdp.kinds.nvidia.roots import Bindings, Root
 from fastdp.kinds.nvidia.session import Session
-from fastdp.nvml.client import Nvml
-from fastdp.nvml.records import LIBRARY, Failure, Gpu, Xid
+from fastdp.nvml.client import Nvml, OnXid
+from fastdp.nvml.records import LIBRARY, Failure, Gpu
 from fastdp.runtime.logs import WarnOnce
 from fastdp.settings import Config
 
@@ -42,7 +42,7 @@ class Driver:
         self,
         config: Config,
         spec: Spec | None,
-        on_xid: Callable[[Xid], object] = lambda _: None,
+        on_xid: OnXid = lambda *_: None,
         on_change: Callable[[], object] = lambda: None,
     ) -> None:
         """Without a `spec`, it changes nothing on the node."""

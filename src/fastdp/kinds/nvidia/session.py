@@ -7,8 +7,8 @@ from concurrent.futures import wait
 from time import monotonic
 
 from fastdp.kinds.nvidia.records import PAUSED, STARTING
-from fastdp.nvml.client import TIMEOUT, Nvml
-from fastdp.nvml.records import Failure, Xid
+from fastdp.nvml.client import TIMEOUT, Nvml, OnXid
+from fastdp.nvml.records import Failure
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _MAX_UNDEAD = 4  # Each one keeps its memory until the kernel lets it go.
 class Session:
     """One thread at a time calls `get`. Any thread may do the rest."""
 
-    def __init__(self, on_xid: Callable[[Xid], object], on_change: Callable[[], object]) -> None:
+    def __init__(self, on_xid: OnXid, on_change: Callable[[], object]) -> None:
         """`on_change` asks for another `get`."""
         self._on_xid, self._on_change = on_xid, on_change
         self.current: Nvml | None = None

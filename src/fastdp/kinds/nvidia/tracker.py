@@ -254,14 +254,18 @@ class Tracker(EventLoop):
             else:
                 log.warning("XID %d came for no GPU that is known", xid.number)
 
-    def _on_xid(self, xid: Xid) -> None:
+    def _on_xid(self, xid: Xid, listen: Callable[[], object] = lambda: None) -> None:
         """Runs in the thread that reads from NVML's process."""
         if not (card := self._cards.get(xid.uuid)):
             self._early.append(xid)
         elif self._hears_xids and self._counted.counts(xid.number):
-            act = self._to.condemn if xids.loses_work(xid.number) else self._to.amend
-            for uuid in xids.affected(xid, card.slices):
-                act(uuid, partial(xids.on_xids, [xid.number]))
+            rule = partial(xids.on_xids, [xid.number])
+            first, *others = xids.affected(xid, card.slices)
+            if xids.loses_work(xid.number) and not others:
+                self._to.condemn(first, rule, listen)
+            else:
+                for uuid in (first, *others):
+                    self._to.amend(uuid, rule)
         else:
             log.debug("XID %d leaves %s in service", xid.number, xid.uuid)
         if xid.uuid in self._cards:  # The driver may now ask for a recovery, which counts too.

@@ -145,7 +145,7 @@ class _Tender:
         if not self._nvml:
             root = roots.driver_root(self._host, Options(nvidia_driver_root=driver_root))
             library = root.local + found if (found := root.library()) else LIBRARY
-            self._nvml = nvml, _, gpus = Nvml(library, lambda _: None, lambda: None), root, {}
+            self._nvml = nvml, _, gpus = Nvml(library, lambda *_: None, lambda: None), root, {}
             nvml.started.answer(_NVML_START)
             for reply in [nvml.call("read", n) for n in range(nvml.call("count").answer())]:
                 with contextlib.suppress(Failure):  # Another GPU's fault must not stop this one.
