@@ -13,7 +13,14 @@ from measure import GPUS, mebibytes, plug
 
 GRPC_THREADS = ("event_engine", "grpc_global_tim", "lifeguard")  # Those of its C library.
 EVERYTHING = (
-    *("--dra", "--share-mode", "--usage", "--telemetry", "--enforce=evict,compute", "--heal=evict,repair"),
+    *(
+        "--dra",
+        "--share-mode",
+        "--usage",
+        "--telemetry",
+        "--enforce=evict,compute",
+        "--heal=evict,repair",
+    ),
     *("--node-report", "--node-labels=a=b", "--delete-rejected-pods"),
 )
 CONFIG = f"resources: [{{name: {I915}, drm: {{driver: i915}}}}]"

@@ -30,7 +30,9 @@ def millicores(processes, window):
 
 @pytest.mark.timeout(600)
 def test_idle(bench, rig):
-    others = {"the floor": rig(floor), "baseline": rig(baseline)} | ({"peer": rig(peer)} if PEER else {})
+    others = {"the floor": rig(floor), "baseline": rig(baseline)} | (
+        {"peer": rig(peer)} if PEER else {}
+    )
     rigs = [ours := rig(fastdp), *others.values()]
     for each in rigs:
         each.start()

@@ -1,6 +1,7 @@
 """The largest nodes that the manual allows: what watching one costs, and the memory of its list."""
 
 import contextlib
+import os
 import re
 import tempfile
 import time
@@ -13,6 +14,7 @@ from fastdp.allocations.claimstore import Store
 from fastdp.config.commandline import to_config
 from fastdp.config.flags import Flags
 from fastdp.daemon.survey import survey
+from fastdp.host.files import peek
 from fastdp.kinds.paths.groups import MAX_COUNT
 from fastdp.kinds.paths.units import MAX_IDS
 from fastdp.testing import Kubelet
@@ -22,7 +24,7 @@ from harness import FASTDP, I915, Node, Queried, refusal, released, until
 from pods import PodKubelet
 
 pytestmark = pytest.mark.timeout(600)
-DEFAULT_LIMIT = 90  # MiB. The chart gives a daemon with no features this much.
+DEFAULT_LIMIT = 110  # MiB. The chart gives a daemon with no features this much.
 DRA = "--dra", "--share-mode"
 FDINFO = """pos:\t0\nflags:\t02100002\nmnt_id:\t26\nino:\t1073
 drm-driver:\ti915\ndrm-client-id:\t{0}\ndrm-pdev:\t{1}
@@ -74,6 +76,20 @@ def watching(tree, command, claims, period):
         yield queried
 
 
+def least_sample(root, clients):
+    """The CPU time of just the system calls that one sample cannot do without."""
+    start = time.process_time()
+    os.listdir(f"{root}/proc"), os.listdir(f"{root}/var/log/containers")
+    for pid in range(1, 2 * clients, 2):
+        os.readlink(f"{root}/proc/{pid}/fd/5")
+        for file in (
+            f"proc/{pid}/fdinfo/5",
+            f"sys/class/drm/card{pid // 2}/device/power/runtime_status",
+        ):
+            peek(f"{root}/{file}", 16384)
+    return time.process_time() - start
+
+
 def test_watching_a_crowded_node(node, bench):
     def scraping(queried):
         def sample():
@@ -101,6 +117,7 @@ def test_watching_a_crowded_node(node, bench):
         time.sleep(window)
         used = [(cpu_time(q.daemon) - b) / window for q, b in zip(pair, before, strict=True)]
     bench.ratio("CPU a second, 2,000 processes / last release", used, at_most=0.2)
+    bench.ratio("  the floor", (least_sample(node.tree.root, len(claims)), used[1]))
 
 
 def peak_mebibytes(process):

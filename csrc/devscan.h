@@ -91,7 +91,7 @@ void devscan_wake(struct devscan_waiter *waiter);
 
 /* ---- Memory ---- */
 
-/* From now on, each freed block of at least this size goes back to the kernel. */
-void devscan_return_blocks(int bytes);
+/* Has malloc keep less of what is freed. Call it before starting any thread. */
+void devscan_spare_memory(void);
 
 #endif

@@ -2,12 +2,12 @@
 
 #include <malloc.h>
 
-/* Left to itself, glibc raises this threshold to the largest block that was ever freed. */
-void devscan_return_blocks(int bytes)
+void devscan_spare_memory(void)
 {
-#ifdef M_MMAP_THRESHOLD
-	mallopt(M_MMAP_THRESHOLD, bytes);
-#else
-	(void)bytes;
+#ifdef __GLIBC__
+	/* Each thread would get an arena, and keep what it frees there. The GIL has them take turns anyway. */
+	mallopt(M_ARENA_MAX, 1);
+	/* glibc would raise this to the largest block ever freed, and then keep each long list of IDs. */
+	mallopt(M_MMAP_THRESHOLD, 256 << 10);
 #endif
 }

@@ -46,7 +46,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 10m, memory: 45Mi}
-            limits: {memory: 90Mi} # a CPU limit would throttle the report of a lost GPU
+            limits: {memory: 110Mi} # a CPU limit would throttle the report of a lost GPU
           securityContext:
             runAsUser: 0 # the kubelet's socket belongs to root
             allowPrivilegeEscalation: false

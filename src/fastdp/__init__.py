@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fastdp.library import Plugin, serve
     from fastdp.model import Device, Error, Mount, Node
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Device", "Error", "Mount", "Node", "Plugin", "serve"]
 
 

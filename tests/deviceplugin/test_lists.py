@@ -1,5 +1,6 @@
 """Lists are never stale or out of order, whichever thread sends them and whoever stops reading."""
 
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -9,7 +10,7 @@ import pytest
 
 from fastdp.api import rpc, shortcuts
 
-from harness import I915, until
+from harness import I915, healthy, until
 
 SHARES = 5000  # With 8 GPUs a list takes nearly 1 MiB, so a few fill every buffer.
 WITH_A_CHANGED_GRPCIO = """
@@ -69,6 +70,40 @@ def start_with_a_frozen_client(node):
     return client
 
 
+def test_gpus_that_go_together_and_return_at_once_end_up_listed_as_they_are(node, gpus):
+    node.start()
+    node.kubelet.wait_for(I915)
+    chance = random.Random(1)
+    for _ in range(60):
+        lost = chance.sample(gpus, chance.randint(2, 8))
+        for path in (path for gpu in lost for path in gpu.nodes):
+            path.unlink()
+        back = lost[: chance.randrange(len(lost))]
+        for path in (path for gpu in back for path in gpu.nodes):
+            path.touch()
+        well = [f"{gpu.name}-0" for gpu in gpus if gpu in back or gpu not in lost]
+        node.kubelet.wait_for(I915, healthy(*well))
+        for path in (path for gpu in lost for path in gpu.nodes):
+            path.touch()
+        node.kubelet.wait_for(I915, healthy(*(f"{gpu.name}-0" for gpu in gpus)))
+
+
+@pytest.mark.parametrize(
+    ("requests", "code"),
+    [([], grpc.StatusCode.UNIMPLEMENTED), ([b"\xff"], grpc.StatusCode.INTERNAL)],
+    ids=["none", "garbled"],
+)
+def test_a_call_without_a_request_ends_with_an_error(node, gpus, requests, code):
+    daemon = node.start()
+    node.kubelet.wait_for(I915)
+    (socket,) = (each for each in node.sockets() if each.suffix == ".sock")
+    with rpc.connect(socket) as channel, pytest.raises(grpc.RpcError) as caught:
+        channel.stream_unary("/v1beta1.DevicePlugin/Allocate")(iter(requests), timeout=20)
+    assert caught.value.code() == code
+    assert node.kubelet.allocate(I915, ["card0-0"])
+    assert daemon.stop() == 0
+
+
 def test_a_client_that_stops_reading_does_not_delay_the_kubelet(node, gpus):
     client = start_with_a_frozen_client(node)
     while gpus:
@@ -118,9 +153,10 @@ def test_the_shortcuts_work_with_this_grpcio(kubelet):
         until(lambda: sent)
 
     handlers = {"Watch": grpc.unary_stream_rpc_method_handler(watch)}
-    server = grpc.server(
-        ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("test", handlers)]
-    )
+    receiver = shortcuts.Receiver(
+        None, ThreadPoolExecutor().submit
+    )  # It has no pool to fall back on.
+    server = grpc.server(receiver, [grpc.method_handlers_generic_handler("test", handlers)])
     server.add_insecure_port(rpc.target(path := kubelet.root / "test.sock"))
     server.start()
     try:

@@ -32,7 +32,7 @@ def events(watcher):
 
 def test_an_alarm_is_only_for_a_deletion_in_a_watched_directory(tmp_path):
     watcher, folder, rung = Watcher(), tmp_path / "dri", []
-    watcher.set_alarms(Alarms(rung.extend, {"card0": {"gpu": "gone"}}))
+    watcher.set_alarms(Alarms(lambda key, *_: rung.append(key), {"card0": ("gpu", "gone")}))
     watcher.watch([str(folder)])
     folder.mkdir()
     watcher.drain()
@@ -47,23 +47,22 @@ def test_an_alarm_is_only_for_a_deletion_in_a_watched_directory(tmp_path):
     assert rung == ["gpu"]
 
 
-def test_deletions_in_a_row_are_one_loss_after_the_first_and_keep_their_order(tmp_path):
+def test_deletions_in_a_row_are_one_group_and_keep_their_order(tmp_path):
+    def lose(key, reason, more):
+        rung.append([{key: reason}, *more()])
+
     watcher, rung, names = Watcher(), [], ["a1", "a2", "b1", "other", "b2", "c1", "d1"]
     for name in names:
         (tmp_path / name).touch()
     watcher.watch([str(tmp_path)])
-    watcher.set_alarms(Alarms(rung.append, {n: {n[0]: n} for n in names if n != "other"}))
+    watcher.set_alarms(Alarms(lose, {n: (n[0], n) for n in names if n != "other"}))
     for name in names[:-1]:
         (tmp_path / name).unlink()
     os.mkfifo(tmp_path / "new")
     (tmp_path / "d1").unlink()
     deleted = [(DELETED, name) for name in names]
     assert events(watcher) == [*deleted[:-1], (CREATED, "new"), deleted[-1]]
-    assert list(filter(None, rung)) == [
-        {"a": "a1"},
-        {"a": "a2", "b": "b1", "c": "c1"},
-        {"d": "d1"},
-    ]
+    assert rung == [[{"a": "a1"}, {"a": "a2", "b": "b1", "c": "c1"}], [{"d": "d1"}]]
 
 
 def test_reports_entries_by_name(watching, tmp_path):

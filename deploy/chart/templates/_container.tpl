@@ -51,7 +51,7 @@ seLinuxOptions: {type: container_device_plugin_t}
 {{/* In MiB. */}}
 {{- define "fastdp.memory" -}}
 {{- $need := 45 }}
-{{- if include "fastdp.usesApi" . }}{{ $need = add $need 20 }}{{ end }}
+{{- if include "fastdp.usesApi" . }}{{ $need = add $need 10 }}{{ end }}
 {{- if include "fastdp.usesQuery" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if include "fastdp.samples" . }}{{ $need = add $need 5 }}{{ end }}
 {{- if or .Values.nvidia.enabled .Values.auto }}{{ $need = add $need 35 }}{{ end }}
@@ -67,7 +67,7 @@ seLinuxOptions: {type: container_device_plugin_t}
 {{- $asked := toString ($resources.requests).memory }}
 {{- $unit := ternary 1024 1 (regexMatch "Gi?$" $asked) }}
 {{- $least := regexFind "^[0-9.]+[MG]" $asked | trimAll "MG" | float64 | mulf $unit | ceil | int }}
-{{- $_ := set $resources.limits "memory" (printf "%dMi" (max (mul $need 2) $least)) }}
+{{- $_ := set $resources.limits "memory" (printf "%dMi" (max (add (mul $need 2) 20) $least)) }}
 {{- end }}
 {{- if eq (toString ($resources.requests).memory) "auto" }}
 {{- /* The API server refuses a request above the limit. */}}

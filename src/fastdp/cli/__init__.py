@@ -58,7 +58,9 @@ def _run(arguments: list[str]) -> None:
     with postponed(*_UNUSED):
         from fastdp.cli import commands
         from fastdp.config.flags import Flags
+        from fastdp.host.devscan import spare_memory
 
+        spare_memory()
         given = Flags(arguments)
         if not (given.words or given.help or given.version):
             importlib.import_module("fastdp.daemon.main")

@@ -12,7 +12,6 @@ from fastdp.daemon.hostfiles import HostFiles
 from fastdp.daemon.servers import Server
 from fastdp.daemon.sources import Sources
 from fastdp.deviceplugin.server import ResourceServer
-from fastdp.host.devscan import return_large_blocks
 from fastdp.inventory.terms import is_driver
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.supervisor import Supervisor, Worker
@@ -32,7 +31,6 @@ def run(config: Config, on_started: Callable[[], None] = lambda: None) -> None:
         on_started()
         starting.end()
 
-    return_large_blocks()
     with Supervisor() as supervisor:
         supervisor.run(start_up)
 

@@ -231,9 +231,9 @@ class Waiter:
         self._waiter = None
 
 
-def return_large_blocks() -> None:
-    """Otherwise each thread that has handled a long list of IDs keeps that memory for itself."""
-    lib.devscan_return_blocks(256 << 10)
+def spare_memory() -> None:
+    """Tunes malloc for the whole process, so only the command does it, and not the library."""
+    lib.devscan_spare_memory()
 
 
 def _text(chars: Any) -> str:

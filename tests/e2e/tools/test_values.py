@@ -144,12 +144,12 @@ def test_the_config_reaches_the_file_as_it_was_given():
 @pytest.mark.parametrize(
     ("values", "request_", "limit"),
     [
-        ({"events": ON}, "65Mi", "130Mi"),
-        ({"dra": ON, "usage": ON, "auto": True}, "110Mi", "220Mi"),
+        ({"events": ON}, "55Mi", "130Mi"),
+        ({"dra": ON, "usage": ON, "auto": True}, "100Mi", "220Mi"),
         ({"events": ON, "resources": {"requests": {"memory": "70Mi"}}}, "70Mi", "130Mi"),
         ({"resources": {"requests": {"memory": "0.5Gi"}}}, "0.5Gi", "512Mi"),
-        ({"events": ON, "resources": {"limits": {"memory": "60Mi"}}}, "60Mi", "60Mi"),
-        ({"events": ON, "resources": {"limits": None}}, "65Mi", None),
+        ({"events": ON, "resources": {"limits": {"memory": "50Mi"}}}, "50Mi", "50Mi"),
+        ({"events": ON, "resources": {"limits": None}}, "55Mi", None),
     ],
 )
 def test_memory_follows_the_features(values, request_, limit):
