@@ -17,7 +17,7 @@ from harness import Queried, until
 
 REPO = Path(__file__).parent.parent
 SOURCE = REPO / "src/fastdp"
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted(REPO.glob("docs/*.md"))]
 
 
 def prose(page):

@@ -1,6 +1,8 @@
 """Keeps the node's report in an annotation, and answers the requests that stand beside it.
 
 It goes in the same call as the condition, so that an idle node writes no more often for having it.
+An object of its own would need a new right and a second heartbeat. But every write reaches all who
+watch Nodes, so a report holds no reading or duration.
 """
 
 import contextlib

@@ -1,6 +1,8 @@
 """Checks that the kubelet still has a resource's devices, although our stream is open.
 
 A kubelet gives a name to whichever plugin registered it last, and tells the earlier one nothing.
+If we send a list just after a rival has registered, the kubelet has our IDs but calls the rival.
+That shows only once the rival serves a pod, or exits.
 """
 
 import errno

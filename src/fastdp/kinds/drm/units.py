@@ -1,4 +1,8 @@
-"""A card as a Unit, and as the Device that a container gets."""
+"""A card as a Unit, and as the Device that a container gets.
+
+Its IDs are `card<N>-<i>`, although N can change. The kubelet replays stored replies after a reboot,
+paths and all, so an ID must always stand for the same /dev/dri/card<N>.
+"""
 
 import re
 

@@ -135,7 +135,10 @@ def describe_offers(snapshot: Snapshot, plugin: str) -> object:
 
 
 def offers(directories: Sequence[str]) -> Peers:
-    """What the other instances offer, under any name, and what older ones are waiting to offer."""
+    """What the other instances offer, under any name, and what older ones are waiting to offer.
+
+    So if two instances want one device, the older has it.
+    """
     offered, serving, silent = list[Terms](), set(), set()
     for directory, name in ((each, name) for each in directories for name in list_folder(each)):
         if not name.startswith(_PREFIX) or name.endswith(f"-{_INSTANCE}"):

@@ -6,6 +6,8 @@ wherever we are killed, all that we made has one. Its name says it all, so none 
 Two cases make us take another's slice for our own. We may be killed between the mark and the call,
 and someone makes the same profile in that place before we are back. Or someone replaces our slice
 between two looks or during a pause, and the driver gives the new one the same UUID.
+
+A mark's name is KEY_CLAIM_BOOT.BINDING_UUID.
 """
 
 from pathlib import Path
