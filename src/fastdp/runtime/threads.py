@@ -4,28 +4,31 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-_Job = tuple[str, Callable[[], object]]
+_SPARES = 2  # Starting a thread takes longer than waking one, and some jobs come in pairs.
 
-_SPARES = 2  # Starting a thread takes twice as long as waking one, and some jobs come in pairs.
-_idle: list[SimpleQueue[_Job]] = []
+
+class _Lent(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.jobs = SimpleQueue[tuple[str, Callable[[], object]]]()
+
+    def run(self) -> None:
+        while True:
+            self.name, work = self.jobs.get()
+            work()
+            del work  # An idle thread must not keep a closed server or its like alive.
+            if len(_idle) >= _SPARES:
+                return
+            _idle.append(self)
+
+
+_idle: list[_Lent] = []
 
 
 def start(name: str, work: Callable[[], object]) -> None:
     """Runs `work` at once, in a thread that does nothing else until it returns."""
     try:
-        inbox = _idle.pop()
+        thread = _idle.pop()
     except IndexError:
-        inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=[inbox], daemon=True).start()
-    inbox.put((name, work))
-
-
-def _serve(inbox: SimpleQueue[_Job]) -> None:
-    thread = threading.current_thread()
-    while True:
-        thread.name, work = inbox.get()
-        work()
-        del work  # An idle thread must not keep a closed server or its like alive.
-        if len(_idle) >= _SPARES:
-            return
-        _idle.append(inbox)
+        (thread := _Lent()).start()
+    thread.jobs.put((name, work))
