@@ -31,7 +31,7 @@ def test_gpu_lost(bench, rig, ids):
     samples = take_losses(bench, rigs, [each.unplug for each in rigs], rounds=400)
     report(bench, f"GPU lost -> list, {ids} IDs", samples, 1.4 if ids == 8 else 0.8)
     p99s = tuple(statistics.quantiles(each, n=100)[98] for each in samples[:2])
-    bench.ratio("  its 99th percentile / baseline's", p99s)
+    bench.ratio("  its 99th percentile / baseline's", p99s, at_most=1.5)
 
 
 @SIZES

@@ -49,7 +49,9 @@ def report(bench, name, daemon, *, memory, threads=None):
     detail = f"{theirs:.1f} of it in NVML's process" if children else ""
     bench.judge(f"memory, {name}", mebibytes(daemon) + theirs, "MiB", at_most=memory, detail=detail)
     detail = f"{max(counts)} at most"
-    bench.judge(f"threads, {name}", statistics.median(counts), "", at_most=threads, detail=detail)
+    bench.judge(
+        f"own threads, {name}", statistics.median(counts), "", at_most=threads, detail=detail
+    )
 
 
 def prepare_one(node, api, gpu):

@@ -55,7 +55,7 @@ def crowd(node, devices, claims):
 
 
 @contextlib.contextmanager
-def watching(tree, command, claims, period):
+def watching(tree, command, claims, period, *flags):
     """A daemon with a kubelet and an API server of its own, which finds the claims prepared."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=tree.root)))
@@ -70,7 +70,7 @@ def watching(tree, command, claims, period):
             pods.hold_claim(claim.name, claim.name, claim.devices[0].device)
         node.command = command
         own = "--state-dir", folder / "state", "--cdi-dir", folder / "cdi", *api.flags
-        queried = Queried(node, *DRA, *own, "--usage", "--sample-period", period)
+        queried = Queried(node, *DRA, *own, "--usage", "--sample-period", period, *flags)
         until(lambda: len(list(folder.glob("cdi/*.json"))) >= len(claims), 60, period=0.1)
         until(lambda: sum(bool(use["share"]) for use in queried.json("usage")) == len(claims), 60)
         yield queried
@@ -100,24 +100,28 @@ def test_watching_a_crowded_node(node, bench):
         return sample
 
     @contextlib.contextmanager
-    def both(period):
+    def both(*how):
         with (
-            watching(node.tree, FASTDP, claims, period) as ours,
-            watching(node.tree, released(), claims, period) as theirs,
+            watching(node.tree, FASTDP, claims, *how) as ours,
+            watching(node.tree, released(), claims, *how) as theirs,
         ):
             yield ours, theirs
+
+    def sampling(*flags):
+        with both("1s", *flags) as pair:
+            time.sleep((window := 0.2 if bench.quick else 9) / 3)  # The start's work ends by then.
+            before = [cpu_time(each.daemon) for each in pair]
+            time.sleep(window)
+            return [(cpu_time(q.daemon) - b) / window for q, b in zip(pair, before, strict=True)]
 
     claims = crowd(node, *((16, 10) if bench.quick else (1280, 1000)))
     with both("3600s") as pair:  # Only the first sample is taken.
         medians = bench.compare(*map(scraping, pair), rounds=5, warmup=1)
-    bench.ratio("CPU of /metrics, 1,280 devices / last release", medians, at_most=0.2)
-    with both("1s") as pair:
-        time.sleep((window := 0.2 if bench.quick else 5) / 3)  # The start's work ends meanwhile.
-        before = [cpu_time(each.daemon) for each in pair]
-        time.sleep(window)
-        used = [(cpu_time(q.daemon) - b) / window for q, b in zip(pair, before, strict=True)]
-    bench.ratio("CPU a second, 2,000 processes / last release", used, at_most=0.2)
+    bench.no_slower("CPU of /metrics, 1,280 devices", medians, target=0.2)
+    used = sampling()
+    bench.no_slower("CPU a second, 2,000 processes", used, target=0.2)
     bench.ratio("  the floor", (least_sample(node.tree.root, len(claims)), used[1]))
+    bench.no_slower("the same with --enforce=evict", sampling("--enforce=evict"))
 
 
 def peak_mebibytes(process):
@@ -164,4 +168,4 @@ def test_the_longest_list(tree, bench, offer, devices):
         wait(True)
         peak = max(peak, peak_mebibytes(daemon))
         measure = f"peak RSS, {count:,} IDs of {devices} ({offer.__name__})"
-        bench.judge(measure, peak, "MiB", at_most=DEFAULT_LIMIT)
+        bench.require(measure, bench.judge(measure, peak, "MiB", at_most=DEFAULT_LIMIT))

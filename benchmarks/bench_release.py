@@ -72,4 +72,5 @@ def test_start_and_memory(bench, rig, flags):
     time.sleep(0 if bench.quick else 6)  # By now each has done what it put off at the start.
     ours, theirs = (mebibytes(each.process) for each in pair)
     detail = f"{ours:.1f} MiB against {theirs:.1f} MiB"
-    bench.no_worse(f"resident memory{name}", ours / theirs, 1.01, detail)
+    measure = f"resident memory{name} / last release"
+    bench.require(measure, bench.judge(measure, ours / theirs, "x", at_most=1.01, detail=detail))

@@ -4,12 +4,10 @@ Only a regression from the last release fails, since a target can be out of a ma
 """
 
 import contextlib
-import json
 import os
 import random
 import statistics
 import time
-from pathlib import Path
 
 import pytest
 
@@ -19,7 +17,7 @@ QUICK = bool(os.environ.get("BENCH_QUICK"))  # shows that the benchmarks run; ju
 NOISE = 1.05  # Ratios of times vary by about this much between runs.
 PACE = 0.01  # between samples, since real events find the daemon idle and its caches cold
 
-_rows, _medians = [], {}
+_rows = []
 
 
 class Clock:
@@ -74,21 +72,22 @@ class Bench:
         return [taken[1:] for taken in samples]
 
     def ratio(self, measure, medians, *, at_most=None):
-        _medians[measure] = ours, baseline = medians
+        ours, baseline = medians
         self.judge(measure, ours / baseline, "x", at_most=at_most, detail=_against(ours, baseline))
 
     def speedup(self, measure, medians, *, at_least=None):
-        _medians[measure] = ours, baseline = medians
+        ours, baseline = medians
         self.judge(
             measure, baseline / ours, "x", at_least=at_least, detail=_against(baseline, ours)
         )
 
-    def no_slower(self, measure, medians):
+    def no_slower(self, measure, medians, target=NOISE):
         """Takes our median and the last release's."""
-        self.no_worse(measure, medians[0] / medians[1], NOISE, _against(*medians))
+        self.ratio(f"{measure} / last release", medians, at_most=target)
+        self.require(measure, medians[0] / medians[1] <= NOISE)
 
-    def no_worse(self, measure, ratio, at_most, detail):
-        if not self.judge(f"{measure} / last release", ratio, "x", at_most=at_most, detail=detail):
+    def require(self, measure, holds):
+        if not holds:
             self.regressions.append(measure)
 
     def judge(self, measure, value, unit, *, at_most=None, at_least=None, detail=""):
@@ -109,7 +108,7 @@ def bench(request):
     bench = Bench(request)
     yield bench
     if bench.regressions and not QUICK:
-        pytest.fail(f"worse than the last release: {'; '.join(bench.regressions)}", pytrace=False)
+        pytest.fail(f"regressed: {'; '.join(bench.regressions)}", pytrace=False)
 
 
 @pytest.fixture
@@ -120,8 +119,6 @@ def rig():
 
 
 def pytest_terminal_summary(terminalreporter):
-    Path("build").mkdir(exist_ok=True)
-    Path("build/bench.json").write_text(json.dumps(_medians, indent=1))
     terminalreporter.section("targets")
     for row in _rows:
         terminalreporter.line(row)

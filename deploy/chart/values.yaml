@@ -183,8 +183,8 @@ dra:
   # cluster has one of that name. false leaves every class to another release.
   createClasses: true
 
-# `auto` follows the features that are on: see docs/deployment.md#memory. The limit is twice the
-# request, which leaves room for `kubectl exec`.
+# `auto` follows the features that are on: see docs/deployment.md#memory. The limit leaves room for
+# `kubectl exec`, or for the longest list of devices.
 resources:
   requests: {cpu: 10m, memory: auto}
   limits: {memory: auto}

@@ -55,10 +55,11 @@ def test_a_credential_plugin_runs_again_only_once_its_token_is_refused(api, tmp_
     client.get(NODE), client.get(NODE)
     api.token = "two"
     api.token_file.write_text("two")
-    with pytest.raises(ApiError, match="401"):
-        client.get(NODE)
     client.get(NODE), client.get(NODE)
     assert (tmp_path / "runs").read_text() == "\n\n"
+    api.token = "three"
+    with pytest.raises(ApiError, match="401"):
+        client.get(NODE)
 
 
 def test_a_credential_plugin_that_fails_is_an_outage(api):

@@ -143,6 +143,22 @@ def test_a_kubelet_that_stops_reading_delays_no_event_and_then_catches_up(node, 
     assert daemon.stop() == 0
 
 
+def test_a_call_that_was_cancelled_while_it_waited_for_a_worker_does_not_run(kubelet):
+    ran, queued = [], []
+    handlers = {"Call": grpc.unary_unary_rpc_method_handler(lambda r, _: ran.append(r) or r)}
+    receiver = shortcuts.Receiver(None, queued.append)
+    server = grpc.server(receiver, [grpc.method_handlers_generic_handler("test", handlers)])
+    server.add_insecure_port(rpc.target(path := kubelet.root / "test.sock"))
+    server.start()
+    with rpc.connect(path) as channel:
+        call = channel.unary_unary("/test/Call").future(b"late")
+        until(lambda: queued)
+        assert server.stop(0).wait(20)
+        queued[0]()
+        assert call.exception()
+    assert not ran
+
+
 def test_the_shortcuts_work_with_this_grpcio(kubelet):
     """They fall back in silence, so only this test tells when grpcio has changed."""
     taken, sent = [], []

@@ -70,3 +70,24 @@ def test_a_pool_keeps_to_its_limit_and_order_and_survives_a_failure():
     with pytest.raises(ValueError, match="invalid literal"):
         failing.result()
     until(lambda: pool.running == 0)
+
+
+def test_work_that_finds_no_thread_runs_once_there_is_one(monkeypatch):
+    rounds, refusals, release = [], [], threading.Event()
+
+    def refuse(_thread):
+        refusals.append(None)
+        raise RuntimeError("can't start new thread")
+
+    def script(supervisor):
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            hung = [Pool(1, "hung").submit(release.wait) for _ in range(3)]  # No spare is left.
+            supervisor.start("worker", Periodic("work", lambda: rounds.append(None), 3600))
+            until(lambda: len(refusals) > 5)
+            assert not rounds
+        until(lambda: rounds)
+        release.set()
+        assert not wait(hung, 20).not_done
+
+    supervised(script)

@@ -3,6 +3,7 @@
 If a release of grpcio changes what it relies on, the caller takes the public way instead.
 """
 
+import contextlib
 import importlib
 import logging
 from collections.abc import Callable
@@ -72,27 +73,34 @@ class Receiver(Executor):
             server = _private()
             self._receive = server.cygrpc.ReceiveMessageOperation
             self._decoder, self._token = server._receive_message, server._RECEIVE_MESSAGE_TOKEN
+            self._is_active = server._is_rpc_state_active
             self._responders = {server._unary_response_in_pool, server._stream_response_in_pool}
         except _CHANGED as error:
             log.debug("grpcio has changed, so calls take a little longer: %r", error)
 
     def submit(self, run: Any, /, *work: Any, **options: Any) -> Any:
         """grpcio holds the call's lock meanwhile. Each of our methods takes one request."""
-        if len(work) != 7 or work[0] not in self._responders:
-            return self._pool.submit(run, *work, **options)
-        respond, event, state, handler, await_request, decode, encode = work
-        take = self._decoder(state, event.call, decode)
+        if work[0] in self._responders:
+            with contextlib.suppress(*_CHANGED):
+                return self._receive_first(run, *work)
+        return self._pool.submit(run, *work, **options)
 
-        def on_request(received: object) -> object:
-            outcome, request = take(received), state.request
-            # If none came, grpcio's own wait for one ends the call as it should.
-            get = await_request if request is None else lambda: request
-            self._post(partial(run, respond, event, state, handler, get, decode, encode))
+    def _receive_first(self, run: Any, *work: Any) -> None:
+        respond, event, state, handler, await_request, decode, encode = work
+        take, due, _ = self._decoder(state, event.call, decode), state.due, state.request
+
+        def request() -> object:
+            """If none came, or the call was cancelled, grpcio's own wait ends it as it should."""
+            is_ready = state.request is not None and self._is_active(state)
+            return state.request if is_ready else await_request()
+
+        def on_received(received: object) -> object:
+            outcome = take(received)
+            self._post(partial(run, respond, event, state, handler, request, decode, encode))
             return outcome
 
-        event.call.start_server_batch((self._receive(0),), on_request)
-        state.due.add(self._token)
-        return None
+        event.call.start_server_batch((self._receive(0),), on_received)
+        due.add(self._token)
 
 
 def _private() -> Any:

@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 from collections.abc import Iterator
+from functools import partial
 from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 from time import monotonic
 from urllib.parse import urlsplit
@@ -36,17 +37,33 @@ class Connections:
     ) -> Iterator[HTTPResponse]:
         """Raises OSError, HTTPException or ValueError."""
         headers = {"User-Agent": f"fastdp/{__version__}", "Content-Type": kind}
-        if authorization := self._access.authorization():
-            headers["Authorization"] = authorization
+        send = partial(self._send, method, target, body, headers, timeout)
+        with send(first := self._access.authorization()) as response:
+            if response.status == 401:
+                self._access.expire()
+            if response.status != 401 or (renewed := self._access.authorization()) == first:
+                yield response
+                return
+        with send(renewed) as response:
+            yield response
+
+    @contextlib.contextmanager
+    def _send(
+        self,
+        method: str,
+        target: str,
+        body: bytes | None,
+        headers: dict[str, str],
+        timeout: float,
+        authorization: str | None,
+    ) -> Iterator[HTTPResponse]:
+        headers = {**headers, "Authorization": authorization} if authorization else headers
         with contextlib.ExitStack() as closing:
             connection = self._reuse() or self._connect(min(timeout, TIMEOUT))
             closing.callback(connection.close)
             connection.sock.settimeout(timeout)
             connection.request(method, self._url.path.rstrip("/") + target, body, headers)
-            response = connection.getresponse()
-            if response.status == 401:
-                self._access.expire()
-            yield response
+            yield (response := connection.getresponse())
             with self._lock:
                 if response.isclosed() and connection.sock and len(self._idle) < _MAX_IDLE:
                     self._idle.append((connection, monotonic()))

@@ -41,15 +41,17 @@ def choose(
         chosen = _ask(policy, owners, available, chosen, size)
         policy = "none"
     # A set of the available IDs would keep a copy of each, and there may be 160,000.
-    taken, unknown = dict(owners), set()
+    unavailable, unknown = dict(owners), set()
     for each in available:
-        if taken.pop(each, None) is None and each not in owners:
+        if each in owners:
+            unavailable.pop(each, None)
+        else:
             unknown.add(each)
-    taken.update(dict.fromkeys(chosen, 0))
+    unavailable.update(dict.fromkeys(chosen, 0))
     count = len(places)
     free: list[list[str]] = [[] for _ in range(count)]
     for each, owner in owners.items():
-        if each not in taken:
+        if each not in unavailable:
             free[owner].append(each)
     held = [0] * count
     for each in chosen:

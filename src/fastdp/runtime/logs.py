@@ -50,6 +50,8 @@ class _Handler(logging.Handler):
 
     def drain(self) -> bool:
         """Waits briefly for the lines so far to be written. Returns whether they were."""
+        if self._written == self._queued:
+            return True
         return bool(wait([self._writer.submit(lambda: None)], _FLUSH_TIMEOUT).done)
 
     def _write(self, line: bytes) -> None:

@@ -79,7 +79,8 @@ class Periodic:
     def _run_round(self) -> None:
         self._woken, self._is_hurried = math.inf, False
         try:
-            pause = min((not self._is_stopped and self._work()) or self._period, self._period)
+            soon = None if self._is_stopped else self._work()
+            pause = min(soon or self._period, self._period)
             if self._problem.clear():
                 log.info("can %s again", self._what)
             self._has_failed, self._retry = False, _FIRST_RETRY

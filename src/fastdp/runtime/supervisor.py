@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
+from fastdp.runtime import threads
 from fastdp.runtime.calls import Call
 from fastdp.runtime.periodic import Periodic
 from fastdp.runtime.signals import STOP_SIGNALS
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 STOP_TIMEOUT = 5.0  # Seconds to wait when stopping a single worker.
 EXIT_TIMEOUT = 0.3  # Seconds to wait for all workers together, when the daemon exits.
+_STARVED, _LONGEST_WAIT = 0.1, 60.0  # Seconds until work that found no thread is tried again.
 _LOOK = b"\0"  # It wakes the main thread. Other bytes in that pipe are signal numbers.
 
 
@@ -97,8 +99,8 @@ class Supervisor:
 
     def dead_threads(self) -> list[str]:
         with self._lock:
-            threads = [each for each in self._running.values() if not isinstance(each, Periodic)]
-        return [f"{each.name} has died" for each in threads if not each.is_alive()]
+            loops = [each for each in self._running.values() if not isinstance(each, Periodic)]
+        return [f"{each.name} has died" for each in loops if not each.is_alive()]
 
     def run(self, start_up: Callable[[], None]) -> None:
         """Starts each periodic round. Returns on a signal, and raises what a dying thread raised.
@@ -123,10 +125,11 @@ class Supervisor:
     def _start_rounds(self) -> float:
         """Returns when the next one is due."""
         periodic = [each for each in list(self._running) if isinstance(each, Periodic)]
-        return min([each.start_if_due() for each in periodic], default=math.inf)
+        due = [each.start_if_due() for each in periodic]
+        return min([*due, time.monotonic() + (_STARVED if threads.retry() else _LONGEST_WAIT)])
 
     def _wait(self, until: float) -> list[signal.Signals]:
-        milliseconds = min(max(0, until - time.monotonic()), 3600) * 1000
+        milliseconds = max(0, until - time.monotonic()) * 1000
         numbers = os.read(self._pipe_out, 4096) if self._poll.poll(milliseconds) else b""
         return [each for each in STOP_SIGNALS if each in numbers]
 
