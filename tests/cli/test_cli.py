@@ -88,6 +88,10 @@ def test_go_style_flags_and_glog_lines(node):
         assert re.match(r"[IWE]\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.py:\d+\] ", line)
 
 
+def test_a_flag_and_its_value_in_one_argument():
+    assert refusal("--shared-dev-num 4").endswith("did you mean --shared-dev-num=4?")
+
+
 def test_version():
     assert run("--version").stdout == f"fastdp {fastdp.__version__}\n"
 

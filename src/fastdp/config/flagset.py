@@ -142,5 +142,8 @@ class FlagSet:
     def _hint(self, name: str) -> str:
         import difflib
 
+        flag, _, value = name.partition(" ")
+        if value and flag in self.raw:  # A YAML list of arguments is not split at spaces.
+            return f"; did you mean --{flag}={value}?"
         close = difflib.get_close_matches(name, list(self.raw), n=1)
         return f"; did you mean --{close[0]}?" if close else "; see --help"

@@ -71,6 +71,7 @@ def _row(gpu: Gpu, now: float, *, is_wide: bool) -> Sequence[str]:
     device, reason, is_known = gpu.device, gpu.reason, gpu.health != "Unknown"
     used = f"{device.used:g}" if is_known and device.used is not None else "?"
     pods, healing = [each.pod for each in device.holders], device.healing
+    state = healing.state if healing and is_known else "in service"
     if idlers := gpu.idlers:
         longest = age(now - min(each.idle_since for each in idlers))
         idle = f"idle for {longest}: {gpu.hours_lost(now):.2f} GPU-hours lost"
@@ -80,7 +81,7 @@ def _row(gpu: Gpu, now: float, *, is_wide: bool) -> Sequence[str]:
         *(gpu.node, device.name, word(device.model), gpu.health),
         f"{used}/{device.shares:g}" if device.name and device.resource else "",
         ",".join(pods if is_wide or len(pods) < 3 else [pods[0], f"+{len(pods) - 1}"]),
-        word(healing.state) if healing and is_known and healing.state != "in service" else "",
+        word(state) + "(dry-run)" * gpu.is_dry_run if state != "in service" else "",
         *((device.address or device.parent, device.resource, memory) if is_wide else ()),
         reason,
     )

@@ -17,6 +17,7 @@ class Gpu(NamedTuple):
     device: Device
     health: str
     reason: str
+    is_dry_run: bool = False  # Its node only says what healing would do.
 
     @classmethod
     def of(cls, node: str, device: Device, silence: str) -> "Gpu":
@@ -100,7 +101,8 @@ def of_node(fleet: Fleet, node: Node) -> list[Gpu]:
     """A silent node that has named no GPU gets one nameless entry."""
     silence = fleet.silence(node)
     devices = (node.report and node.report.devices) or [Device("")] * bool(silence)
-    return [Gpu.of(node.name, device, silence) for device in devices]
+    is_dry = bool(node.report and "dry-run" in node.report.features)
+    return [Gpu.of(node.name, each, silence)._replace(is_dry_run=is_dry) for each in devices]
 
 
 def of_fleet(fleet: Fleet) -> Iterator[Gpu]:

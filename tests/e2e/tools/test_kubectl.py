@@ -215,6 +215,13 @@ def test_a_gpu_that_is_not_served_can_be_cordoned(site):
     assert "cordon.fastdp" not in str(site.api.get(site.path)["metadata"]["annotations"])
 
 
+def test_a_dry_run_does_not_look_real(site):
+    gpu = radeon(site.tree)
+    site.serve("--heal=evict", "--heal-lease=", "--heal-dry-run")
+    gpu.nodes[0].unlink()
+    until(lambda: "(dry-run)" in plugin("get", site.name)[0], period=0.2)
+
+
 def test_a_missing_value_device_or_right_is_named(site, tmp_path):
     name = site.name
     assert "nodeReport.enabled" in failure("get", name)

@@ -1,5 +1,7 @@
 """What the chart renders for each value."""
 
+import re
+
 import pytest
 import yaml
 
@@ -30,6 +32,17 @@ def test_the_defaults_are_the_plain_manifest_with_no_token_and_no_capability():
     pod = pod_of(rendered)
     assert pod["automountServiceAccountToken"] is False
     assert pod["containers"][0]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+
+
+def test_the_values_in_the_manual_render():
+    known, pages = yaml.safe_load((CHART / "values.yaml").read_text()), REPO.glob("docs/*.md")
+    texts = (t for page in pages for t in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S))
+    # A config file and a container have the key `resources` too.
+    maps = (each for each in map(yaml.safe_load, texts) if isinstance(each, dict))
+    blocks = [each for each in maps if each.keys() <= known.keys() - {"resources"}]
+    assert len(blocks) > 8
+    for values in blocks:
+        assert render_all(**values) != render_all()
 
 
 def test_lint():
