@@ -5,7 +5,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from fastdp._devscan import ffi, lib
@@ -210,6 +210,7 @@ class Waiter:
 
     def _more_losses(self) -> Iterator[Losses]:
         """Listens for the deletions that directly follow, and keeps their names for `wait`."""
+        sleep(0.00001)  # The kubelet may be waiting for this core, to read the first loss.
         watch, until = self._event.watch, monotonic() + _LONGEST_RUN
         while size := lib.devscan_deletions(self._waiter, watch, _QUIET, self._run, len(self._run)):
             names = ffi.string(self._run, size - 1).split(b"/")

@@ -15,7 +15,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 
 from fastdp.host import files
 from fastdp.host.devscan import Card
@@ -25,6 +25,7 @@ from fastdp.parsing.names import slug
 from fastdp.runtime.calls import Pool
 
 _HASH = re.compile(r"[0-9a-f]{16}")
+_PAUSE = 0.0002  # Seconds between folders. A stream of quick system calls would keep the GIL.
 _WRITE_TIMEOUT = 2.0  # Seconds. The kubelet admits no other pod while it waits for us.
 
 
@@ -72,6 +73,7 @@ class LinkFolders:
                         _link(home / "links", [by_name[name] for name in names if name in by_name])
             except OSError as error:
                 failure = error
+            sleep(_PAUSE)
         if failure:
             raise Error(f"by-path links in {self._root}: {_why(failure)}")
 
