@@ -12,8 +12,8 @@ pytestmark = pytest.mark.timeout(600)
 SIZES = pytest.mark.parametrize("ids", [8, 800])
 
 
-def started(rig, ids, *plugins):
-    rigs = [rig(plugin, ids // 8) for plugin in (fastdp, baseline, *plugins)]
+def started(rig, ids):
+    rigs = [rig(plugin, ids // 8) for plugin in (fastdp, baseline, floor)]
     for each in rigs:
         each.start()
     return rigs
@@ -27,7 +27,7 @@ def report(bench, measure, samples, target):
 
 @SIZES
 def test_gpu_lost(bench, rig, ids):
-    rigs = started(rig, ids, floor)
+    rigs = started(rig, ids)
     samples = take_losses(bench, rigs, [each.unplug for each in rigs], rounds=400)
     report(bench, f"GPU lost -> list, {ids} IDs", samples, 1.4 if ids == 8 else 0.8)
     p99s = tuple(statistics.quantiles(each, n=100)[98] for each in samples[:2])
@@ -36,14 +36,14 @@ def test_gpu_lost(bench, rig, ids):
 
 @SIZES
 def test_every_gpu_lost(bench, rig, ids):
-    rigs = started(rig, ids, floor)
+    rigs = started(rig, ids)
     samples = take_losses(bench, rigs, [each.unplug_all for each in rigs], rounds=200)
     report(bench, f"8 GPUs lost -> the last list, {ids} IDs", samples, 1.4)
 
 
 @SIZES
 def test_allocate(bench, rig, ids):
-    samples = bench.take_turns([each.allocate for each in started(rig, ids, floor)], rounds=400)
+    samples = bench.take_turns([each.allocate for each in started(rig, ids)], rounds=400)
     report(bench, f"Allocate, {ids} IDs", samples, 1.9)
 
 
@@ -56,7 +56,7 @@ def test_kubelet_restart(bench, rig, ids):
 
     rigs = started(rig, ids)
     samples = bench.take_turns([each.start_kubelet for each in rigs], rounds=80, before=stop)
-    bench.ratio(f"kubelet restart -> list, {ids} IDs / baseline", medians(samples), at_most=1.75)
+    report(bench, f"kubelet restart -> list, {ids} IDs", samples, 1.75)
 
 
 def test_start(bench, rig):

@@ -9,6 +9,7 @@ import gc
 import glob
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -59,6 +60,26 @@ def poll_health():
             os.close(descriptor)
 
 
+def stay_registered():
+    """Like fastdp, it makes its channel beforehand, and puts its socket back with a link."""
+    request = pb.RegisterRequest(version="v1beta1", endpoint="floor.sock", resource_name="a.b/c")
+    waiter, event = lib.devscan_create(), ffi.new("struct devscan_event *")
+    lib.devscan_watch(waiter, KUBELET.encode(), lib.DEVSCAN_ENTRIES)
+    path, is_first = f"{KUBELET}/kubelet.sock", True
+    while True:
+        with rpc.connect(path) as channel:
+            register = rpc.method(channel, SERVICES["Registration"], "Register")
+            while not is_first and lib.devscan_wait(waiter, -1, event):
+                if (event.kind, ffi.string(event.name)) == (lib.DEVSCAN_CREATED, b"kubelet.sock"):
+                    break
+            os.link(f"{TREE}/floor.sock", f"{KUBELET}/floor.sock")
+            while socket.socket(socket.AF_UNIX).connect_ex(path):  # It appears before it listens.
+                pass
+            register(request)
+            is_first = False
+            time.sleep(0.005)  # Closing the channel would delay the first list.
+
+
 class Plugin:
     def __init__(self):
         names = [re.fullmatch(r"(card|renderD)(\d+)", name) for name in os.listdir(DRI)]
@@ -77,8 +98,9 @@ class Plugin:
 
     def ListAndWatch(self, _request, context):
         self.sender = Sender(context, lambda: self.send(has_sent=True))
+        context.add_callback((ended := threading.Event()).set)
         yield self.sent
-        threading.Event().wait()
+        ended.wait()
 
     def send(self, has_sent=False):
         with self.lock:
@@ -104,10 +126,8 @@ gc.disable()
 plugin, pool, waiter = Plugin(), Pool(8, "grpc"), lib.devscan_create()
 lib.devscan_watch(waiter, DRI.encode(), lib.DEVSCAN_ENTRIES)
 server = rpc.server(Receiver(pool, pool.post), [rpc.handler(SERVICES["DevicePlugin"], plugin)])
-server.add_insecure_port(rpc.target(f"{KUBELET}/floor.sock"))
+server.add_insecure_port(rpc.target(f"{TREE}/floor.sock"))
 server.start()
-with rpc.connect(f"{KUBELET}/kubelet.sock") as channel:
-    register = rpc.method(channel, SERVICES["Registration"], "Register")
-    register(pb.RegisterRequest(version="v1beta1", endpoint="floor.sock", resource_name="a.b/c"))
+threading.Thread(target=stay_registered, daemon=True).start()
 threading.Thread(target=poll_health, daemon=True).start()
 plugin.watch(waiter)
