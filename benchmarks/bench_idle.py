@@ -6,7 +6,7 @@ import time
 import pytest
 
 from judged import PEER, baseline, fastdp, floor, peer
-from measure import mebibytes
+from measure import cpu_time, mebibytes
 
 # What any synchronous grpcio server costs while it does nothing.
 BARE_GRPC = """
@@ -20,12 +20,9 @@ signal.pause()
 
 def millicores(processes, window):
     time.sleep(window / 6)  # gRPC's own threads take a few seconds to calm down.
-    clocks = [~each.pid << 3 | 2 for each in processes]  # This is how clock_getcpuclockid does it.
-    before = list(map(time.clock_gettime, clocks))
+    before = list(map(cpu_time, processes))
     time.sleep(window)
-    return [
-        (time.clock_gettime(c) - b) / window * 1000 for c, b in zip(clocks, before, strict=True)
-    ]
+    return [(cpu_time(p) - b) / window * 1000 for p, b in zip(processes, before, strict=True)]
 
 
 @pytest.mark.timeout(600)

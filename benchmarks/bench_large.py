@@ -21,6 +21,7 @@ from fastdp.testing import Kubelet
 
 from fakes import ApiServer, PodResources, Proc
 from harness import FASTDP, I915, Node, Queried, refusal, released, until
+from measure import cpu_time
 from pods import PodKubelet
 
 pytestmark = pytest.mark.timeout(600)
@@ -32,10 +33,6 @@ drm-total-system0:\t0\ndrm-shared-system0:\t0\ndrm-resident-system0:\t0
 drm-total-local0:\t64 MiB\ndrm-shared-local0:\t0\ndrm-resident-local0:\t32 MiB
 drm-engine-render:\t{0} ns\ndrm-engine-copy:\t0 ns\ndrm-engine-compute:\t0 ns
 """
-
-
-def cpu_time(process):
-    return time.clock_gettime(~process.pid << 3 | 2)  # This is how clock_getcpuclockid makes it.
 
 
 def crowd(node, devices, claims):

@@ -22,7 +22,7 @@ from fastdp.testing import FakeTree, Kubelet
 
 from fakes import ApiServer
 from harness import I915, Node, Queried
-from measure import plug, timed
+from measure import cpu_time, plug, timed
 
 
 def test_an_update(node, bench):
@@ -155,12 +155,11 @@ def test_metrics(node_with, bench):
     def scraping(cards):
         """In CPU time, since the server pauses after each reply on purpose."""
         queried = Queried(node_with(cards))
-        clock = ~queried.daemon.pid << 3 | 2  # This is how clock_getcpuclockid makes it.
 
         def sample():
-            start = time.clock_gettime(clock)
+            start = cpu_time(queried.daemon)
             queried.get("/metrics")
-            return time.clock_gettime(clock) - start
+            return cpu_time(queried.daemon) - start
 
         return sample
 

@@ -1,7 +1,7 @@
 """What the benchmarks time. "Received" is when a reply's bytes arrive, before any decoding."""
 
 import statistics
-from time import perf_counter
+from time import clock_gettime, perf_counter
 
 import psutil
 
@@ -66,6 +66,10 @@ def lose_and_return(node, path, resource=I915):
 
 def mebibytes(process):
     return psutil.Process(process.pid).memory_info().rss / 2**20
+
+
+def cpu_time(process):
+    return clock_gettime(~process.pid << 3 | 2)  # This is how clock_getcpuclockid makes that clock.
 
 
 def dra_loser(node, driver, card):

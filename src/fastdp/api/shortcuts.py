@@ -87,7 +87,9 @@ class Receiver(Executor):
 
     def _receive_first(self, run: Any, *work: Any) -> None:
         respond, event, state, handler, await_request, decode, encode = work
-        take, due, _ = self._decoder(state, event.call, decode), state.due, state.request
+        take = self._decoder(state, event.call, decode)
+        # If grpcio has renamed either of these, this fails while the call can still be handed back.
+        due, _ = state.due, state.request
 
         def request() -> object:
             """If none came, or the call was cancelled, grpcio's own wait ends it as it should."""

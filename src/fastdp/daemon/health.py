@@ -41,7 +41,8 @@ class Health:
         self._extra_nodes: set[str] = set()
         self._cordons = None if "cordon" in config.health.disabled else Cordons(config.state_dir)
         self._reading = threading.Lock()  # An older reading must not replace a newer one.
-        self._writes = Calls(0)  # Nobody waits for these, since a frozen disk can still be read.
+        # A frozen disk blocks writes but not reads, so the reader of cordons never waits for one.
+        self._writes = Calls(timeout=0)
         if config.state_dir:
             with unwatched():
                 follower = Follower(self._stored_paths, self._read_stored, restart_helps=False)

@@ -59,7 +59,7 @@ class Lister:
                     self._sent = listing
 
     def _on_loss(self, keys: Iterable[str]) -> None:
-        """Any loss that it leaves unsent goes with the snapshot, which follows in a moment."""
+        """A loss that cannot be sent now goes after the present send, or else with the snapshot."""
         self._lost.extend(keys)
         if self._lost and self._sending.acquire(False):
             listing, lost, self._lost = self._sent or b"", self._lost, []
@@ -70,7 +70,7 @@ class Lister:
 
     def _on_sent(self) -> None:
         self._sending.release()
-        self._on_loss(())
+        self._on_loss(())  # This sends the losses that came during that send.
 
     def _on_change(self, snapshot: Snapshot) -> None:
         catalog, told_at, self._lost, self._told_at = self._catalog, self._told_at, [], 0.0

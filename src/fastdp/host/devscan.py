@@ -32,7 +32,7 @@ ATTRIBUTES: int = lib.DEVSCAN_ATTRIBUTES
 CONTENT: int = lib.DEVSCAN_CONTENT
 
 _QUIET = 300  # Microseconds with no deletion, after which a group of losses is over.
-_LONGEST_RUN = 0.002  # Seconds after which it is over regardless.
+_LONGEST_GROUP = 0.002  # Seconds after which it is over regardless.
 
 Losses = Mapping[str, str]
 """Why each unit is lost, by its key."""
@@ -172,6 +172,7 @@ class Waiter:
         self._waiter: Any = ffi.gc(waiter, lib.devscan_destroy)
         self._event = ffi.new("struct devscan_event *")
         self._name = self._event.name
+        self._deleted = ffi.new("char[]", 1024)  # Room for the names of one group of deletions.
         self._alarmed: Set[int] = frozenset()
         self._losses: dict[bytes, tuple[str, str]] = {}
         self._read_ahead = deque[bytes]()  # Deleted names, under the watch of `_event`.
@@ -179,7 +180,6 @@ class Waiter:
     def set_alarms(self, watches: Set[int], alarms: Alarms) -> None:
         """When one of their names leaves one of these watches, `wait` first reports the loss."""
         self._alarmed, self._lose = watches, alarms.lose
-        self._run = ffi.new("char[]", 1024)
         self._losses = {os.fsencode(name): each for name, each in alarms.losses.items()}
 
     def watch(self, path: str, interest: int) -> int:
@@ -211,9 +211,9 @@ class Waiter:
     def _more_losses(self) -> Iterator[Losses]:
         """Listens for the deletions that directly follow, and keeps their names for `wait`."""
         sleep(0.00001)  # The kubelet may be waiting for this core, to read the first loss.
-        watch, until = self._event.watch, monotonic() + _LONGEST_RUN
-        while size := lib.devscan_deletions(self._waiter, watch, _QUIET, self._run, len(self._run)):
-            names = ffi.string(self._run, size - 1).split(b"/")
+        watch, buffer, until = self._event.watch, self._deleted, monotonic() + _LONGEST_GROUP
+        while size := lib.devscan_deletions(self._waiter, watch, _QUIET, buffer, len(buffer)):
+            names = ffi.string(buffer, size - 1).split(b"/")
             self._read_ahead += names
             # A unit's first deletion gives its reason.
             yield dict(filter(None, map(self._losses.get, reversed(names))))

@@ -21,7 +21,7 @@ from fastdp.runtime.latency import note_event
 TIMEOUT = 5.0  # Seconds.
 
 OnXid = Callable[[Xid, Callable[[], object]], object]
-"""It also gets a way to wait for the next XID, for a millisecond at most."""
+"""Takes an XID, and a function that waits until the next one, for a millisecond at most."""
 
 
 class Reply(Future[Any]):

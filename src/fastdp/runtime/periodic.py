@@ -38,8 +38,9 @@ class Periodic:
         self._what, self._work, self._period, self._gap = what, work, period, gap
         self._problem, self._retry = WarnOnce(log), _FIRST_RETRY
         self._name, self._reschedule = what, _nothing
-        self._due, self._ended, self._has_failed = 0.0, 0.0, False
-        self._woken, self._is_hurried = math.inf, False
+        self._due, self._ended = 0.0, 0.0  # Of the next round if nobody wakes it, and of the last.
+        self._woken = math.inf  # The time of the first wake since the last round began.
+        self._has_failed = self._is_hurried = False
         self._in_round, self._is_stopped = threading.Lock(), False
 
     def wake(self, _: object = None) -> None:
@@ -62,7 +63,8 @@ class Periodic:
         if self._in_round.locked() or self._is_stopped:
             return math.inf
         asked = 0 if self._is_hurried else max(self._woken, self._ended) + self._gap
-        if (due := self._due if self._has_failed else min(self._due, asked)) > monotonic():
+        due = self._due if self._has_failed else min(self._due, asked)  # No wake ends a back-off.
+        if due > monotonic():
             return due
         self._in_round.acquire()
         threads.start(self._name, self._run_round)

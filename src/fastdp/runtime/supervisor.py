@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 STOP_TIMEOUT = 5.0  # Seconds to wait when stopping a single worker.
 EXIT_TIMEOUT = 0.3  # Seconds to wait for all workers together, when the daemon exits.
-_STARVED, _LONGEST_WAIT = 0.1, 60.0  # Seconds until work that found no thread is tried again.
+_STARVED = 0.1  # Seconds between tries, while some work has found no thread.
+_LONGEST_WAIT = 60.0  # Nothing wakes the main thread when another one's work finds none.
 _LOOK = b"\0"  # It wakes the main thread. Other bytes in that pipe are signal numbers.
 
 

@@ -261,6 +261,7 @@ class Tracker(EventLoop):
         elif self._hears_xids and self._counted.counts(xid.number):
             rule = partial(xids.on_xids, [xid.number])
             first, *others = xids.affected(xid, card.slices)
+            # `condemn` pauses after its send, which would delay any further slice.
             if xids.loses_work(xid.number) and not others:
                 self._to.condemn(first, rule, listen)
             else:
